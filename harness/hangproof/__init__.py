@@ -1,0 +1,37 @@
+"""Names the rank and the line that hang a multi-process PyTorch job.
+
+This module is the whole public API. It loads lazily, as pytest imports it in every project.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hangproof.api import run
+    from hangproof.model.errors import HangproofError, JobFailed, UsageError
+    from hangproof.model.verdict import Site, Verdict
+    from hangproof.plugin.fixtures import DistEnv
+
+__all__ = ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verdict", "run"]
+
+_HOMES = {
+    "DistEnv": "plugin.fixtures",
+    "HangproofError": "model.errors",
+    "JobFailed": "model.errors",
+    "Site": "model.verdict",
+    "UsageError": "model.errors",
+    "Verdict": "model.verdict",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hangproof' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hangproof.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,5 @@
+import sys
+
+from hangproof.cli import main
+
+sys.exit(main())

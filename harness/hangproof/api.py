@@ -1,0 +1,114 @@
+"""`hangproof.run`."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from hangproof import flow
+from hangproof.launch.targets import FRAMEWORKS
+from hangproof.model.errors import JobFailed, UsageError
+from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Function, Job, Limits, Script, check_expect
+from hangproof.model.verdict import Verdict, meets
+
+StrPath = str | os.PathLike[str]
+
+
+def run(
+    target: StrPath | Callable[..., object],
+    nproc: int = 2,
+    *,
+    args: Sequence[Any] = (),
+    backend: str | None = None,
+    start: str | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    stall: float = DEFAULT_STALL,
+    env: Mapping[str, str] | None = None,
+    cwd: StrPath | None = None,
+    out: StrPath | None = None,
+    expect: str | None = None,
+    check: bool = True,
+) -> Verdict:
+    """Run a script, or a module-level function, in `nproc` new processes, and judge the job.
+
+    As under torchrun, the target calls `init_process_group` itself. Raises `JobFailed`, with the
+    report, unless the job passes or has the outcome or cause in `expect`, or `check` is false.
+    """
+    __tracebackhide__ = True
+    check_expect(expect)
+    job = Job(
+        _target(target, args),
+        nproc,
+        backend,
+        start,
+        Limits(timeout, stall),
+        _environment(env),
+        Path.cwd() / (cwd or ""),
+    )
+    return checked(flow.run_job(job, Path(out) if out else None, home=Path.cwd()), expect, check)
+
+
+def checked(result: flow.Result, expect: str | None, check: bool) -> Verdict:
+    __tracebackhide__ = True
+    if result.signal:
+        print(result.verdict.report, file=sys.stderr)
+        signal.raise_signal(result.signal)  # it was meant for the caller too
+    if check and not meets(result.verdict, expect):
+        raise JobFailed(unexpected(result.verdict, expect), result.verdict)
+    return result.verdict
+
+
+def unexpected(verdict: Verdict, expect: str | None) -> str:
+    if expect is None:
+        return verdict.report
+    got = f"{verdict.outcome} ({verdict.cause})" if verdict.cause else verdict.outcome
+    return f"expected {expect}, but got {got}\n{verdict.report}"
+
+
+def describe_function(function: Callable[..., object], args: Sequence[Any]) -> Function:
+    module, qualname = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    try:
+        importable = reduce(getattr, qualname.split("."), sys.modules[module]) == function
+    except (KeyError, AttributeError):
+        importable = False
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not importable or not (file and os.path.isfile(file)):
+        raise UsageError(
+            f"the ranks cannot import {qualname or function!r}: "
+            "pass a function that is defined at the top level of a file, and give its arguments in args="
+        )
+    try:
+        pickled = pickle.dumps(tuple(args))
+    except Exception as error:
+        raise UsageError(f"args= cannot be sent to the ranks: {error}") from None
+    needs_main = module == "__main__" or b"__main__" in pickled
+    main_file = getattr(sys.modules["__main__"], "__file__", None) if needs_main else None
+    path = tuple(os.path.abspath(entry) for entry in sys.path)
+    loaded = tuple(name for name in FRAMEWORKS if name in sys.modules)
+    return Function(module, qualname, os.path.abspath(file), pickled, path, main_file, loaded)
+
+
+def _target(target: object, args: object) -> Script | Function:
+    if isinstance(args, str | bytes) or not isinstance(args, Sequence):
+        raise UsageError(f"args= takes a list, as in args=['--epochs', '2'], not {args!r}")
+    if isinstance(target, str | os.PathLike):
+        return Script(os.fspath(target), tuple(map(str, args)))
+    if callable(target):
+        return describe_function(target, args)
+    raise UsageError(f"the target must be the path of a script or a function, not {target!r}")
+
+
+def _environment(env: Mapping[str, str] | None) -> dict[str, str]:
+    if env is not None and not isinstance(env, Mapping):
+        raise UsageError(f"env= takes a mapping of names to values, not {env!r}")
+    values = {str(name): str(value) for name, value in (env or {}).items()}
+    for name, value in values.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise UsageError(f"env= has a variable that cannot be set: {name!r}")
+    return values

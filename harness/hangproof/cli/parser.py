@@ -1,0 +1,83 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hangproof.cli import repros, run
+from hangproof.model.errors import UsageError
+from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="hangproof", description="Name the rank and the line that hang a PyTorch job.")
+    parser.add_argument("--version", action="version", version=f"hangproof {_version() if '--version' in argv else ''}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    launch = commands.add_parser(
+        "run",
+        help="launch a script as torchrun would, and judge it",
+        usage="hangproof run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]",
+        description="Launch a script as torchrun would, and judge it. All that follows the script is its own.",
+    )
+    _add_launch_options(launch)
+    _add_limits(launch, timeout=None, stall=DEFAULT_STALL)
+    launch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, not a script")
+    launch.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT")
+    launch.set_defaults(command=run.run)
+
+    catalogue = commands.add_parser("repros", help="run the catalogue of reported hangs, each beside its fix")
+    _add_launch_options(catalogue)
+    _add_limits(catalogue, timeout=DEFAULT_TIMEOUT, stall=None)
+    catalogue.add_argument("-v", "--verbose", action="store_true", help="print each report too")
+    catalogue.add_argument("pattern", nargs="?", default="", metavar="PATTERN", help="part of a name, or a glob")
+    catalogue.set_defaults(command=repros.repros)
+
+    own, theirs = _split_at_module(argv)
+    options = parser.parse_args(own)
+    if theirs:
+        (options.module if options.module is not None else options.script).extend(theirs)
+    return options
+
+
+def _split_at_module(argv: list[str]) -> tuple[list[str], list[str]]:
+    """argparse would take a `--` among a module's own arguments for ours."""
+    if argv[:1] == ["run"] and "-m" in argv:
+        end = argv.index("-m") + 2
+        return argv[:end], argv[end:]
+    return argv, []
+
+
+def _add_launch_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", dest="nproc", type=int, default=2, metavar="N", help="number of ranks (default: 2)")
+    add("--backend", metavar="gloo|nccl", help="passed on as HANGPROOF_BACKEND; using another is inconclusive")
+    add("--start", metavar="fork|spawn", help="default: fork, unless that could change what the script does")
+
+
+def _add_limits(parser: argparse.ArgumentParser, timeout: float | None, stall: float | None) -> None:
+    def default(seconds: float | None) -> str:
+        return f" (default: {seconds:g})" if seconds else ""
+
+    add = parser.add_argument
+    add("--timeout", type=float, default=timeout, metavar="S", help=f"end the job after S seconds{default(timeout)}")
+    add("--stall", type=float, default=stall, metavar="S", help=f"end it after S seconds without progress{default(stall)}")
+    add("--out", type=Path, metavar="DIR", help="where to keep the run and report.json (default: .hangproof/runs)")
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("hangproof")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"

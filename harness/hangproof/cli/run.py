@@ -1,0 +1,41 @@
+"""`hangproof run`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import signal
+import sys
+
+from hangproof import flow
+from hangproof.model.errors import UsageError
+from hangproof.model.job import Job, Limits, Module, Script
+from hangproof.model.verdict import Outcome, Verdict
+
+
+def run(options: argparse.Namespace) -> int:
+    limits = Limits(options.timeout, options.stall)
+    job = Job(_target(options), options.nproc, options.backend, options.start, limits)
+    return exit_status(flow.run_job(job, options.out, reused=False, announce=announce))
+
+
+def announce(verdict: Verdict) -> None:
+    """On stderr, as stdout is the job's."""
+    with contextlib.suppress(OSError):
+        print(f"\n{verdict.report}", file=sys.stderr, flush=True)
+
+
+def exit_status(result: flow.Result) -> int:
+    outcome = result.verdict.outcome
+    if result.signal or outcome == Outcome.INTERRUPTED:
+        return 128 + (result.signal or result.rank_signal or signal.SIGINT)
+    return {Outcome.PASS: 0, Outcome.INCONCLUSIVE: 2}.get(outcome, 1)
+
+
+def _target(options: argparse.Namespace) -> Script | Module:
+    if options.module:
+        return Module(options.module[0], tuple(options.module[1:]))
+    words = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not words:
+        raise UsageError("name a script, or a module with -m (see `hangproof run --help`)")
+    return Script(words[0], tuple(words[1:]))

@@ -1,0 +1,128 @@
+"""Find the first divergence, which is often well before the slot where the ranks stop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from hangproof.judge import frameworks, paths
+from hangproof.judge.matching import difference
+from hangproof.model.history import Call, Group, History
+from hangproof.model.source import Sources
+
+_LONGEST_DETOUR = 64
+_LONGEST_SWAP = 256
+_GAP_IN_SWAP = 8
+
+
+def sequences(history: History, group: Group, ranks: tuple[int, int]) -> tuple[list[Call], list[Call]]:
+    """Two ranks' calls on a group, from the oldest slot that is known for both."""
+    slots = history.slots.get(group, {})
+    known = [[index for index, calls in slots.items() if rank in calls] for rank in ranks]
+    start = max((min(indexes) for indexes in known if indexes), default=0)
+
+    def calls_of(rank: int) -> list[Call]:
+        calls: list[Call] = []
+        while call := history.slot(group, start + len(calls)).get(rank):
+            calls.append(call)
+        return calls
+
+    return calls_of(ranks[0]), calls_of(ranks[1])
+
+
+def first_divergence(sources: Sources, a: Sequence[Call], b: Sequence[Call], stop: int) -> int:
+    """The position, at or before `stop`, at which the ranks left the common path for good."""
+    sites_a, sites_b = {call.site.identity for call in a}, {call.site.identity for call in b}
+    rejoined: set[frozenset[int]] = set()
+    position = 0
+    while position < stop:
+        end = position
+        while end < stop and a[end].site.identity != b[end].site.identity:
+            end += 1
+        rejoins = end < min(len(a), len(b)) and a[end].site.identity == b[end].site.identity
+        for at in range(position, end):
+            pair = frozenset((a[at].site.identity, b[at].site.identity))
+            if frameworks.stands_in(a[at].site.stack) or frameworks.stands_in(b[at].site.stack):
+                continue
+            if (_is_stray(a, b, at, sites_b) or _is_stray(b, a, at, sites_a)) and not paths.are_alternatives(
+                sources, a[at].site.stack, b[at].site.stack
+            ):
+                return at
+            if not rejoins and pair not in rejoined and not _are_roles(sources, a, b, at):
+                return at
+            if rejoins:
+                rejoined.add(pair)
+        position = end + 1
+    return stop
+
+
+def detour(calls: Sequence[Call], other: Sequence[Call], at: int) -> int | None:
+    """How many calls a rank makes, from `at`, before the one that its peer made there."""
+    if at < len(other):
+        for length, call in enumerate(calls[at + 1 : at + 1 + _LONGEST_DETOUR], start=1):
+            if call.site.identity == other[at].site.identity:
+                return length
+    return None
+
+
+def _is_stray(calls: Sequence[Call], other: Sequence[Call], at: int, other_sites: set[int]) -> bool:
+    """A call that the peer never makes, after which the rank follows its peer one or more slots behind."""
+    length = detour(calls, other, at)
+    return length is not None and all(call.site.identity not in other_sites for call in calls[at : at + length])
+
+
+def _are_roles(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:
+    """Whether two lines look like the two ends of one collective, as a root's and a receiver's do."""
+    one, other = a[at].site.stack, b[at].site.stack
+    if (a[at].handling is None) != (b[at].handling is None) or (a[at].thread == 0) != (b[at].thread == 0):
+        return False
+    if [frame.identity for frame in one] == [frame.identity for frame in other]:  # only the labels differ
+        return detour(a, b, at) is None and detour(b, a, at) is None
+    if paths.are_alternatives(sources, one, other):
+        return True
+    both_guarded = paths.guard(sources, one, other) and paths.guard(sources, other, one)
+    return bool(both_guarded) and detour(a, b, at) is None and detour(b, a, at) is None
+
+
+def swap_at(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> list[int]:
+    """The positions, from `at`, in which both ranks make the same calls in another order."""
+    balance: Counter[Hashable] = Counter()
+    positions: list[int] = []
+    for position in range(at, min(len(a), len(b), at + _LONGEST_SWAP)):
+        one, other = _purpose(a[position]), _purpose(b[position])
+        if one == other:
+            if not positions or position - positions[-1] > _GAP_IN_SWAP:
+                return []
+            continue
+        positions.append(position)
+        balance[one] += 1
+        balance[other] -= 1
+        if not any(balance.values()):
+            return [] if _take_turns(sources, [a[i] for i in positions], [b[i] for i in positions]) else positions
+    return []
+
+
+def silent_swap_at(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:
+    """Calls with different arguments that all match are paired on purpose, whatever their lines."""
+    positions = swap_at(sources, a, b, at)
+    alike: dict[Hashable, list[Call]] = {}
+    for position in positions:
+        alike.setdefault(_purpose(a[position]), []).append(a[position])
+    return bool(positions) and all(
+        any(difference(b[position], call) is None for call in alike[_purpose(b[position])])
+        for position in positions
+    )
+
+
+def _purpose(call: Call) -> Hashable:
+    return call.site.label or call.site.user_frame or call.site.identity
+
+
+def _take_turns(sources: Sources, a: list[Call], b: list[Call]) -> bool:
+    """Each rank visits both of two conditional lines, as when the role of the root goes round."""
+    one, other = a[0].site.stack, b[0].site.stack
+    if frameworks.stands_in(one) or frameworks.stands_in(other):
+        return True
+    same_stacks = Counter(call.site.identity for call in a) == Counter(call.site.identity for call in b)
+    conditional = paths.guard(sources, one, other) or paths.guard(sources, other, one)
+    return same_stacks and bool(conditional) and not a[0].site.label

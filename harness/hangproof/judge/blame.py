@@ -1,0 +1,165 @@
+"""At a divergence: which call has no counterpart, and which ranks left the common path."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
+
+from hangproof.judge import frameworks, paths
+from hangproof.model.frames import Stack
+from hangproof.model.history import STORE_WAIT, Call, History, Raised
+from hangproof.model.verdict import Cause
+
+
+@dataclass(frozen=True)
+class Camp:
+    """Ranks that did the same thing at a divergence."""
+
+    history: History
+    ranks: tuple[int, ...]
+    rank: int  # the one that stands for them
+    call: Call | None  # None if they left without another call
+    detour: int | None = None  # calls that they made before the one that the other camp made here
+
+    @property
+    def stack(self) -> Stack:
+        return self.call.site.stack if self.call else ()
+
+    @property
+    def forwards(self) -> int:
+        return self.call.forwards if self.call else self.history.ranks[self.rank].forwards
+
+    @cached_property
+    def earlier(self) -> list[Call]:
+        calls = takewhile(lambda call: call is not self.call, self.history.ranks[self.rank].calls)
+        thread = self.call.thread if self.call else 0
+        return [call for call in calls if call.thread == thread and call.op != STORE_WAIT]
+
+    @property
+    def previous(self) -> Stack:
+        return self.earlier[-1].site.stack if self.earlier else ()
+
+    @property
+    def exception(self) -> Raised | None:
+        raised = self.call.handling if self.call else None
+        own = raised and raised.type != "GeneratorExit" and not frameworks.is_symptom(raised)
+        return raised if own else None
+
+    def has_made(self, call: Call) -> bool:
+        return any(earlier.site.identity == call.site.identity for earlier in self.earlier)
+
+    def always_went_on_to(self, call: Call | None) -> bool:
+        """Whether, each earlier time that the ranks were here, that call came next."""
+        sites = [earlier.site.identity for earlier in self.earlier]
+        repeats = [0] * len(sites)
+        for i in range(1, len(sites)):
+            repeats[i] = repeats[i - 1] + 1 if sites[i] == sites[i - 1] else 0
+        here = [i for i in range(len(sites) - 1) if sites[i] == sites[-1]]
+        exactly = [i for i in here if repeats[i] == repeats[-1]]
+        return call is not None and {sites[i + 1] for i in exactly or here} == {call.site.identity}
+
+
+@dataclass(frozen=True)
+class Blame:
+    cause: Cause
+    culprits: tuple[int, ...]
+    callers: Camp  # the camp whose call has no counterpart, where that can be told
+    others: Camp
+
+
+def assign(one: Camp, other: Camp) -> Blame:
+    if bool(one.exception) != bool(other.exception):
+        raised, rest = (one, other) if one.exception else (other, one)
+        return Blame(Cause.HIDDEN_EXCEPTION, raised.ranks, raised, rest)
+    if one.call and other.call and _share_a_group_between_threads(one.call, other.call):
+        main, background = (one, other) if one.call.thread == 0 else (other, one)
+        return Blame(Cause.SHARED_GROUP, _everyone(one, other), main, background)
+    surplus = _surplus(one, other)
+    if surplus is None:
+        return even(Cause.DIFFERENT_COLLECTIVES, one, other)
+    return _extra_or_skipped(surplus, other if surplus is one else one)
+
+
+def even(cause: Cause, one: Camp, other: Camp) -> Blame:
+    """Neither call is the odd one: blame the minority, or both."""
+    fewer, more = sorted((one, other), key=lambda camp: (len(camp.ranks), camp.rank))
+    return Blame(cause, fewer.ranks if len(fewer.ranks) < len(more.ranks) else _everyone(one, other), fewer, more)
+
+
+def _everyone(one: Camp, other: Camp) -> tuple[int, ...]:
+    return tuple(sorted({*one.ranks, *other.ranks}))
+
+
+def _share_a_group_between_threads(one: Call, other: Call) -> bool:
+    return one.group == other.group and (one.thread == 0) != (other.thread == 0)
+
+
+def _surplus(one: Camp, other: Camp) -> Camp | None:
+    """The camp at a call that the other passed over."""
+    if one.call is None or other.call is None:
+        return other if one.call is None else one
+    sources = one.history.sources
+    if paths.are_alternatives(sources, one.stack, other.stack):
+        return None
+    if (one.detour is None) != (other.detour is None):
+        return other if one.detour is None else one
+    repeats = [camp for camp in (one, other) if camp.stack == camp.previous]
+    if len(repeats) == 1:
+        # A line that calls again may be the same statement going on, or the loop coming round.
+        rest = other if repeats[0] is one else one
+        in_loop = paths.leaves_loop(sources, repeats[0].stack, rest.stack, repeats[0].previous)
+        if not in_loop and not paths.guard(sources, rest.stack, repeats[0].stack):
+            usual = [camp for camp in (one, other) if camp.always_went_on_to(camp.call)]
+            if usual == repeats:
+                return repeats[0]
+    first = paths.comes_first(sources, one.stack, other.stack, one.previous)
+    if first is not None:
+        return one if first else other
+    for camp, rest in ((one, other), (other, one)):
+        if paths.is_hook(camp.stack, rest.stack):
+            return camp
+    usual = [camp for camp in (one, other) if camp.always_went_on_to(camp.call)]
+    return usual[0] if len(usual) == 1 else None
+
+
+def _extra_or_skipped(callers: Camp, others: Camp) -> Blame:
+    call, sources = callers.call, callers.history.sources
+    assert call is not None
+    extra = Blame(Cause.EXTRA_COLLECTIVE, callers.ranks, callers, others)
+    skipped = Blame(Cause.SKIPPED_COLLECTIVE, others.ranks, callers, others)
+    habitual = others.has_made(call)
+    if habitual and _ran_out_of_steps(callers, others):
+        return replace(skipped, cause=Cause.UNEVEN_STEPS)
+    if others.always_went_on_to(call) or (call.forwards and others.forwards >= call.forwards and habitual):
+        return skipped
+    if callers.always_went_on_to(others.call):
+        return extra
+    beside = others.stack or callers.previous
+    depth, guard = paths.guard(sources, callers.stack, beside) or (0, None)
+    in_hook = paths.is_hook(callers.stack, beside)
+    if in_hook and not habitual and not (guard and guard.special is False):
+        return extra
+    if len(callers.ranks) != len(others.ranks):
+        return extra if len(callers.ranks) < len(others.ranks) else skipped
+    if habitual:
+        return skipped
+    if guard is None:
+        parted = paths.parting(callers.stack, beside).depth
+        in_framework = others.call and parted < len(callers.stack) and callers.stack[parted].library
+        return replace(extra, culprits=_everyone(callers, others)) if in_framework else skipped
+    if guard.special is not None:
+        return extra if guard.special else skipped
+    in_helper = depth > paths.parting(callers.stack, beside).depth
+    return extra if guard.kind == "branch" or in_helper else skipped
+
+
+def _ran_out_of_steps(callers: Camp, others: Camp) -> bool:
+    call = callers.call
+    assert call is not None
+    if call.forwards and others.forwards >= call.forwards:
+        return False  # they began this step too
+    if others.call and others.call.epoch > call.epoch:
+        return True
+    new_step = call.forwards or paths.starts_iteration(callers.stack, callers.previous)
+    return bool(new_step) and paths.leaves_loop(callers.history.sources, callers.stack, others.stack, callers.previous)

@@ -1,0 +1,65 @@
+"""Check each slot once as the history grows, and keep the history bounded."""
+
+from __future__ import annotations
+
+from hangproof.judge import alignment
+from hangproof.judge.matching import Mismatch, is_settled, mismatch_in
+from hangproof.model.history import KEPT_CALLS, Call, Group, History
+
+
+class Referee:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.swap: tuple[Call, Call] | None = None  # the first two calls that were paired out of order
+        self._checked: dict[Group, int] = {}  # every member's call matches in the slots below this
+
+    def mismatches(self) -> list[Mismatch]:
+        """The first slot of each group whose calls cannot match, oldest first."""
+        found = [mismatch for group in self.history.slots if (mismatch := self._advance(group))]
+        return sorted(found, key=lambda mismatch: mismatch.one.time)
+
+    def is_blocked_by(self, mismatch: Mismatch) -> bool:
+        """Whether this slot, or one after it, holds calls that will wait for each other for ever."""
+        group = mismatch.one.group
+        later = (index for index in self.history.slots[group] if index >= mismatch.one.index)
+        return any((found := mismatch_in(self.history, group, index)) and found.blocks for index in later)
+
+    def first_swap(self) -> tuple[Call, Call] | None:
+        for group in self.history.slots:
+            self._look_for_swap(group, KEPT_CALLS * 3)
+        return self.swap
+
+    def _advance(self, group: Group) -> Mismatch | None:
+        history, slots = self.history, self.history.slots[group]
+        index = checked = self._checked.get(group, 0)
+        if any(history.ranks[rank].wrapped for rank in group.members if rank in history.ranks):
+            known = [[i for i, calls in slots.items() if rank in calls] for rank in group.members]
+            index = checked = max(checked, *(min(indexes, default=0) for indexes in known))
+        mismatch = None
+        while len(calls := slots.get(index, {})) >= min(2, len(group.members)):
+            if mismatch := mismatch_in(history, group, index):
+                break
+            full = all(rank in calls and is_settled(history, calls[rank]) for rank in group.members)
+            checked += full and checked == index
+            index += 1
+        self._checked[group] = checked
+        if mismatch is None and len(slots) > 2 * KEPT_CALLS and checked - min(slots) > 1.5 * KEPT_CALLS:
+            self._look_for_swap(group, checked - min(slots) - KEPT_CALLS)
+            history.slots[group] = {i: calls for i, calls in slots.items() if i >= checked - KEPT_CALLS}
+        return mismatch
+
+    def _look_for_swap(self, group: Group, length: int) -> None:
+        suspects = {
+            rank
+            for calls in self.history.slots[group].values()
+            if (first := calls.get(group.members[0]))
+            for rank, call in calls.items()
+            if call.site.identity != first.site.identity
+        }
+        for rank in sorted(suspects) if self.swap is None and group.backend else ():
+            a, b = alignment.sequences(self.history, group, (group.members[0], rank))
+            for at in range(min(len(a), len(b), length)):
+                differ = a[at].site.identity != b[at].site.identity
+                if differ and alignment.silent_swap_at(self.history.sources, a, b, at):
+                    self.swap = (a[at], b[at])
+                    return

@@ -1,0 +1,148 @@
+"""Ranks that wait for calls that have not come. Follow the waits to the rank that holds the others up."""
+
+from __future__ import annotations
+
+from hangproof.judge import blame, divergence, frameworks, waiting
+from hangproof.judge.blame import Camp
+from hangproof.judge.explaining import explain, moment, name_call, places_of
+from hangproof.model.diagnosis import Diagnosis, Ending
+from hangproof.model.frames import Frame, innermost_user_frame
+from hangproof.model.history import MESSAGE_OPS, STORE_WAIT, Call, History, RankLog, State
+from hangproof.model.verdict import Cause, Outcome
+from hangproof.model.wording import name_ranks
+
+
+def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
+    pending = waiting.pending_calls(history)
+    missing = {rank: waiting.missing_ranks(history, call) for rank, call in pending.items()}
+    waiters = {rank for rank, ranks in missing.items() if ranks}
+    proven = {wait.call.rank for wait in waiting.endless_waits(history)}
+    if dropped := _dropped_message(pending):
+        return dropped
+    awaited = {peer for rank in proven or waiters for peer in missing.get(rank, ())}
+    left = {rank for rank in awaited - waiters if _has_left(history, rank)}
+    if left:
+        rank = min(rank for rank in waiters if missing[rank] & left)
+        peer = min(missing[rank] & left)
+        certain = history.ranks[peer].gone and not any(log.gap for log in history.ranks.values())
+        return _diverged(history, pending[rank], peer, {**pending, **dict.fromkeys(left)}, certain)
+    if awaited - waiters and not proven:
+        return _stalled(history, sorted(awaited - waiters), pending, ending)
+    if not waiters:
+        return None
+    cycle = _cycle(missing, (proven & waiters) or waiters)
+    rank = min(cycle, key=lambda rank: (pending[rank].op in MESSAGE_OPS, pending[rank].op != "new_group", rank))
+    peer = cycle[(cycle.index(rank) + 1) % len(cycle)]
+    if any(pending[member].op in MESSAGE_OPS for member in cycle):
+        return _message_cycle(history, [pending[member] for member in cycle], bool(proven))
+    return _diverged(history, pending[rank], peer, dict(pending), bool(proven))
+
+
+def diagnose_stall(history: History, ending: Ending) -> Diagnosis:
+    """Nothing moves, and no rank lacks a peer's call."""
+    pending = waiting.pending_calls(history)
+    alive = [rank for rank, log in history.ranks.items() if not log.gone]
+    elsewhere = [rank for rank in alive if rank not in pending or pending[rank].op == STORE_WAIT]
+    if elsewhere or not pending:
+        return _stalled(history, elsewhere, pending, ending)
+    call = next(iter(pending.values()))
+    return Diagnosis(
+        Outcome.HANG,
+        Cause.STALLED_COLLECTIVE,
+        False,
+        f"{name_ranks(pending)} agreed on {name_call(call)}, but it did not finish in {ending.seconds:g} s",
+        places=places_of((rank, call.site.user_frame) for rank, call in pending.items()),
+        fix="check the network and the devices; if the call is only slow, raise --stall.",
+    )
+
+
+def where(log: RankLog) -> list[Frame | None]:
+    """A rank's lines, as seen from outside. A stuck worker or thread says more than what waits for it."""
+    main = innermost_user_frame(log.main_stack)
+    waits_in_library = not log.main_stack or bool(log.main_stack[-1].library)
+    others = [innermost_user_frame(entry.stack) for entry in log.stacks if entry.thread != "main"]
+    # A forked worker's stack starts with the frames that its parent had.
+    others = [frame for frame in others if frame != main]
+    return [*others, main] if waits_in_library else [main, *others]
+
+
+def _has_left(history: History, rank: int) -> bool:
+    log = history.ranks[rank]
+    hung_up = any(other.failure and frameworks.is_lost_peer(other.failure) for other in history.ranks.values())
+    return log.gone or log.exiting or hung_up
+
+
+def _cycle(missing: dict[int, set[int]], among: set[int]) -> list[int]:
+    path = [min(among)]
+    while (step := min((missing[path[-1]] & among) or missing[path[-1]])) not in path:
+        if not missing.get(step):
+            return path
+        path.append(step)
+    return path[path.index(step) :]
+
+
+def _diverged(
+    history: History, call: Call, peer: int, instead: dict[int, Call | None], certain: bool
+) -> Diagnosis:
+    if call.op in MESSAGE_OPS:
+        summary = f"rank {call.rank} waits in {name_call(call)}, which finished without its part{moment(call)}"
+        return _unmatched_message(summary, (call.rank, peer), [call], certain)
+    found = divergence.trace(history, call, peer, instead)
+    return explain(found.blame, found.slot, Outcome.HANG, certain)
+
+
+def _message_cycle(history: History, calls: list[Call], certain: bool) -> Diagnosis:
+    camps = [Camp(history, (call.rank,), call.rank, call) for call in calls]
+    raised = [camp for camp in camps if camp.exception]
+    if 0 < len(raised) < len(camps):
+        other = next(camp for camp in camps if not camp.exception)
+        return explain(blame.assign(raised[0], other), None, Outcome.HANG, certain)
+    calls = sorted(calls, key=lambda call: (call.op not in MESSAGE_OPS, call.rank))
+    waits = ", ".join(f"rank {call.rank} in {name_call(call)}" for call in calls[:4])
+    summary = f"the ranks wait for each other: {waits}{', ...' if len(calls) > 4 else ''}"
+    return _unmatched_message(summary, tuple(call.rank for call in calls), calls, certain)
+
+
+def _dropped_message(pending: dict[int, Call]) -> Diagnosis | None:
+    for call in pending.values():
+        if (other := call.partner) and other.state == State.DROPPED:
+            summary = f"rank {other.rank} dropped the handle of its {name_call(other)}, which cancels it"
+            fix = "keep the handle that isend or irecv returns, and wait for it."
+            return _unmatched_message(summary, (other.rank,), [other, call], False, fix)
+    return None
+
+
+def _unmatched_message(
+    summary: str, culprits: tuple[int, ...], calls: list[Call], certain: bool, fix: str = ""
+) -> Diagnosis:
+    return Diagnosis(
+        Outcome.HANG,
+        Cause.UNMATCHED_MESSAGE,
+        certain,
+        summary,
+        tuple(sorted(culprits)),
+        places_of((call.rank, call.site.user_frame) for call in calls),
+        fix=fix or "give each send a recv with the same tag, and have one side receive first or use isend.",
+    )
+
+
+def _stalled(history: History, ranks: list[int], pending: dict[int, Call], ending: Ending) -> Diagnosis:
+    logs = [history.ranks[rank] for rank in ranks]
+    waiters = {rank: call for rank, call in pending.items() if rank not in ranks}
+    how_long = f" for {ending.seconds:g} s" if ending.reason == "stall" else ""
+    cause, summary = Cause.STALLED_RANK, f"{name_ranks(ranks)} made no progress{how_long}"
+    fix = "see what that line waits for. If it is only slow, raise --stall."
+    if ending.reason != "stall":
+        summary, fix = f"{name_ranks(ranks)} did not arrive in time", "see what that line waits for."
+    if any(rank in pending and pending[rank].op == STORE_WAIT for rank in ranks):
+        cause, summary = Cause.STORE_WAIT, f"{name_ranks(ranks)} waited{how_long} for a key that no rank has set"
+        fix = "set the key on every path that its owner can take."
+    elif logs and all(log.exiting for log in logs):
+        cause, summary = Cause.BLOCKED_EXIT, f"{name_ranks(ranks)} finished, but could not exit{how_long}"
+        fix = "stop the threads and child processes that are still running, or make them daemons."
+    if waiters:
+        call = next(iter(waiters.values()))
+        summary += f", while {name_ranks(waiters)} waited in {name_call(call)}"
+    candidates = [(log.rank, frame) for log in logs for frame in where(log)]
+    candidates += [(rank, call.site.user_frame) for rank, call in sorted(pending.items(), key=lambda p: p[0] in waiters)]
+    return Diagnosis(Outcome.HANG, cause, False, summary, tuple(ranks), places_of(candidates), fix=fix)

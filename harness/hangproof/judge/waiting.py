@@ -1,0 +1,107 @@
+"""Who waits for whom, and which waits can never end."""
+
+from __future__ import annotations
+
+from hangproof.judge import frameworks
+from hangproof.model.history import (
+    FORMING_OPS,
+    MESSAGE_OPS,
+    UNKNOWN,
+    Call,
+    History,
+    RankLog,
+    State,
+    Wait,
+)
+
+# A job may rely on a shorter timeout, and catch it.
+LONG_TIMEOUT = 60.0
+
+
+def needed_ranks(history: History, call: Call) -> set[int]:
+    """Ranks that have not made their part of this call, and without which it cannot finish."""
+    root = call.operation.peer
+    if call.op in MESSAGE_OPS:
+        receiver = root if call.op == "send" else call.rank
+        if call.partner or root == UNKNOWN or (call.group, receiver) in history.receives_from_any:
+            return set()
+        return set() if history.ranks[call.rank].wrapped or history.ranks[root].wrapped else {root}
+    if not call.takes_slot or (call.count == 0 and call.op not in FORMING_OPS):
+        return set()
+    missing = history.yet_to_call(call) - {call.rank}
+    if root != UNKNOWN and root != call.rank:
+        return missing & {root}
+    if call.op == "broadcast" and len(missing) < len(call.group.members) - 1:
+        return set()  # the root may be done once it has sent to its own branches of the tree
+    return missing
+
+
+def endless_waits(history: History) -> list[Wait]:
+    """Open waits that provably never end: each needs a rank that has exited, or that is itself stuck."""
+    if any(log.gap for log in history.ranks.values()):
+        return []
+    gone = {rank for rank, log in history.ranks.items() if log.gone}
+    needs = {wait: needed_ranks(history, wait.call) for wait in history.open_waits() if wait.timeout >= LONG_TIMEOUT}
+    endless = {wait for wait, ranks in needs.items() if ranks}
+    while True:
+        stuck = gone | {rank for rank, log in history.ranks.items() if _cannot_act(log, endless)}
+        remaining = {wait for wait in endless if _is_held(wait, needs[wait], stuck)}
+        if remaining == endless:
+            return sorted(endless, key=lambda wait: wait.call.rank)
+        endless = remaining
+
+
+def _cannot_act(log: RankLog, endless: set[Wait]) -> bool:
+    waits = list(log.waits.values())
+    return bool(waits) and endless.issuperset(waits) and len(waits) > max(w.other_threads for w in waits)
+
+
+def _is_held(wait: Wait, needed: set[int], stuck: set[int]) -> bool:
+    is_broadcast_root = wait.call.op == "broadcast" and wait.call.operation.peer == wait.call.rank
+    return needed <= stuck if is_broadcast_root else bool(needed & stuck)
+
+
+def failed_for_a_peer(history: History, log: RankLog) -> bool:
+    """Whether the rank's failure only follows from what another rank did."""
+    if log.failure and frameworks.is_symptom(log.failure):
+        return True
+    wait = log.failed_wait
+    return wait is not None and any(history.ranks[rank].gone for rank in needed_ranks(history, wait.call))
+
+
+def pending_calls(history: History) -> dict[int, Call]:
+    """For each rank, the call that it is held up by, or was until that made it fail."""
+    pending: dict[int, Call] = {}
+    for rank, log in history.ranks.items():
+        failed = has_failed(log) and failed_for_a_peer(history, log)
+        if log.gone and not failed:
+            continue
+        waits = [] if log.gone else [wait for _, wait in sorted(log.waits.items())]
+        waited = [wait.call for wait in [*filter(None, [log.failed_wait if failed else None]), *waits]]
+        # NCCL, and functional collectives, block somewhere that is not recorded.
+        queued = [call for call in log.calls if call.takes_slot and call.state <= State.ACCEPTED]
+        unmatched = [call for call in waited + queued if _lacks_peers(history, call)]
+        if unmatched or waited:
+            pending[rank] = _oldest_unmatched(history, unmatched[0]) if unmatched else waited[0]
+    return pending
+
+
+def missing_ranks(history: History, call: Call) -> set[int]:
+    """Ranks that have not made their part of this call, needed or not."""
+    return history.yet_to_call(call) if call.takes_slot else needed_ranks(history, call)
+
+
+def has_failed(log: RankLog) -> bool:
+    return bool(log.exit_code) or (log.failure is not None and log.failure.type != "SystemExit")
+
+
+def _lacks_peers(history: History, call: Call) -> bool:
+    return bool(missing_ranks(history, call))
+
+
+def _oldest_unmatched(history: History, call: Call) -> Call:
+    if not call.takes_slot:
+        return call
+    made = history.made[call.group]
+    index = min(made.get(rank, 0) for rank in call.group.members)
+    return history.slot(call.group, index).get(call.rank, call)

@@ -1,0 +1,151 @@
+"""Warm fork servers, kept between jobs. Each rank index has its own, and so its own hash seed."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+
+from hangproof.launch import environment, processes, protocol
+from hangproof.model.errors import HangproofError
+
+_MAX_IDLE = 16
+
+
+class ForkServer:
+    """The supervisor's end of one server."""
+
+    def __init__(self, modules: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
+        self.modules = tuple(modules)
+        self.hash_seed = environment.hash_seed(env)
+        self.ready: protocol.Ready | None = None
+        self.exits: dict[int, int] = {}
+        self.started: list[int] = []
+        self._env, self._cwd = dict(env), cwd
+        self._log = open(os.memfd_create("hangproof-server"), "rb")  # noqa: SIM115
+        self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.channel.settimeout(None)
+        _all.add(self)
+        with theirs:
+            self.process = subprocess.Popen(
+                protocol.python_calling("hangproof.launch.server", f"main({theirs.fileno()}, {list(modules)!r})"),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env={**env, "PYTHONHASHSEED": self.hash_seed},
+                cwd=cwd,
+                start_new_session=True,  # Ctrl-C and a kill of our process group must leave it to clean up
+            )
+
+    def suits(self, modules: Sequence[str], env: Mapping[str, str], cwd: str) -> bool:
+        """Whether a new process would make the same of these imports as this server did."""
+        if self.ready is None or tuple(modules) != self.modules or self.process.poll() is not None:
+            return False
+        read = self.ready.variables
+        return environment.fixed_at_import(env, cwd, read) == environment.fixed_at_import(self._env, self._cwd, read)
+
+    def request(self, message: object, fds: Sequence[int] = ()) -> object:
+        """Send a message and return the answer, noting any exits on the way."""
+        with contextlib.suppress(ConnectionError):  # receiving says why
+            protocol.send(self.channel, message, fds)
+        while isinstance(answer := self.receive(), protocol.Exited):
+            pass
+        return answer
+
+    def receive(self) -> object:
+        message, _ = protocol.receive(self.channel)
+        if isinstance(message, protocol.Ready):
+            self.ready = message
+        elif isinstance(message, protocol.Started):
+            self.started.append(message.pid)
+        elif isinstance(message, protocol.Exited):
+            self.exits[message.pid] = message.code
+        elif isinstance(message, protocol.Failed):
+            raise HangproofError(f"cannot import {', '.join(self.modules)}: {message.reason}")
+        elif message is None:
+            said = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").strip()[-500:]
+            raise HangproofError(f"the fork server died{f', saying: {said}' if said else ''}")
+        return message
+
+    def close(self) -> None:
+        """The server takes its processes with it. If it was killed, what is left is still in their sessions."""
+        self.channel.close()
+        self._log.close()
+        if self.ready is None:
+            self.process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self.process.wait(timeout=15) != 0 and self.started:
+                for process in processes.everything():
+                    if process.session in self.started:
+                        processes.send(process.pid, signal.SIGKILL)
+
+
+_all: weakref.WeakSet[ForkServer] = weakref.WeakSet()
+_idle: list[ForkServer] = []  # least recently used first
+_lock = threading.Lock()
+
+
+def acquire(modules: Sequence[str], env: Mapping[str, str], cwd: str) -> ForkServer:
+    """A server for the caller alone. A new one is not yet ready."""
+    with _lock:
+        for server in reversed(_idle):
+            if server.suits(modules, env, cwd):
+                _idle.remove(server)
+                return server
+    return ForkServer(modules, env, cwd)
+
+
+def release(servers: Sequence[ForkServer]) -> None:
+    """Take back servers whose processes have all ended."""
+    with _lock:
+        for server in servers:
+            server.exits.clear()
+            server.started.clear()
+        _idle.extend(servers)
+        surplus = _idle[: -max(_MAX_IDLE, len(servers))]
+        del _idle[: len(surplus)]
+    close_all(surplus)
+
+
+def readable(servers: Sequence[ForkServer], seconds: float) -> list[ForkServer]:
+    poller = select.poll()
+    for server in servers:
+        poller.register(server.channel, select.POLLIN)
+    fds = {fd for fd, _ in poller.poll(seconds * 1000)}
+    return [server for server in servers if server.channel.fileno() in fds]
+
+
+def close_all(servers: Sequence[ForkServer]) -> None:
+    for server in servers:
+        server.channel.close()  # first, so that they all stop at once
+    for server in servers:
+        server.close()
+
+
+@atexit.register
+def shut_down() -> None:
+    with _lock:
+        servers, _idle[:] = list(_idle), []
+    close_all(servers)
+
+
+def _forget_in_child() -> None:
+    # A child that kept a channel open would hide the supervisor's death from the server.
+    global _lock
+    _lock = threading.Lock()
+    for server in _all:
+        server.channel.close()
+    _inherited.extend(_idle)
+    _idle.clear()
+
+
+_inherited: list[ForkServer] = []  # kept, as Popen's destructor would warn about a process that is not ours
+os.register_at_fork(after_in_child=_forget_in_child)

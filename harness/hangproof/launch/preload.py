@@ -1,0 +1,58 @@
+"""The fork server's imports, and their dealings with the environment."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hangproof.rank import attach
+
+# Otherwise `torch.cuda.is_available()` starts the driver, which a forked child then cannot use.
+_NO_CUDA_DRIVER = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+class Preloaded(NamedTuple):
+    read: frozenset[str]
+    written: dict[str, str]
+
+
+def preload(modules: Sequence[str]) -> Preloaded:
+    read: set[str] = set()
+    written: dict[str, str] = {}
+    being_copied: list[str] = []  # a copy of the whole environment says nothing about any one variable
+    plain = type(os.environ)
+
+    class Watched(plain):  # type: ignore[misc,valid-type]
+        def __iter__(self) -> Iterator[str]:
+            names = list(super().__iter__())
+            being_copied[:] = reversed(names)
+            return iter(names)
+
+        def __getitem__(self, name: str) -> str:
+            if being_copied[-1:] == [name]:
+                being_copied.pop()
+            else:
+                being_copied.clear()
+                read.add(name)
+            return str(super().__getitem__(name))
+
+        def __setitem__(self, name: str, value: str) -> None:
+            super().__setitem__(name, value)
+            written[name] = value
+
+    os.environ.setdefault(_NO_CUDA_DRIVER, "1")
+    os.environ.__class__ = Watched
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+        if modules:
+            attach.install_hooks()
+    finally:
+        os.environ.__class__ = plain
+        gc.freeze()  # a child's collections then leave these pages shared, and are quick
+        gc.enable()
+    return Preloaded(frozenset(read), written)

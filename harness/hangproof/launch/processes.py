@@ -1,0 +1,77 @@
+"""Linux's view of processes. The fork server uses this too, so it needs only the standard library."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_TICK = 1 / os.sysconf("SC_CLK_TCK")
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    state: str
+    cpu_seconds: float  # with that of the children that it has reaped
+
+
+def inspect(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(4096).rpartition(b")")[2].split()
+        cpu = sum(map(int, fields[11:15])) * _TICK
+        return Process(pid, int(fields[1]), int(fields[3]), fields[0].decode(), cpu)
+    except (OSError, IndexError):
+        return None
+
+
+def everything() -> list[Process]:
+    return list(filter(None, (inspect(int(name)) for name in os.listdir("/proc") if name.isdigit())))
+
+
+def descendants(pid: int, table: Iterable[Process]) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in table:
+        children.setdefault(process.parent, []).append(process)
+    found = children.pop(pid, [])
+    for process in found:
+        found += children.pop(process.pid, [])
+    return found
+
+
+def bytes_moved(pid: int) -> int:
+    """Bytes that the process has read and written."""
+    return sum(int(_field(pid, "io", name) or 0) for name in ("rchar", "wchar"))
+
+
+def catches(pid: int, number: int) -> bool:
+    return bool(int(_field(pid, "status", "SigCgt") or "0", 16) >> (number - 1) & 1)
+
+
+def send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def adopt_orphans() -> None:
+    """Make this process the parent of any descendant whose own parent dies, daemons included."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _field(pid: int, file: str, name: str) -> str | None:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", errors="replace") as lines:
+        return next((line.split()[1] for line in lines if line.startswith(f"{name}:")), None)
+    return None

@@ -1,0 +1,129 @@
+"""The processes of one job, from start to the last kill."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+
+from hangproof.launch import environment, pool, protocol, targets
+from hangproof.launch.output import OutputPump
+from hangproof.launch.pool import ForkServer
+from hangproof.ledger.folder import RunFolder
+from hangproof.model.errors import HangproofError
+from hangproof.model.job import Job
+from hangproof.rank.main import Assignment, modules_in
+
+_IMPORT_SECONDS = 600.0
+
+
+class Ranks:
+    def __init__(self, job: Job, folder: RunFolder, echo: bool) -> None:
+        self.pids: dict[int, int] = {}
+        self.exit_codes: dict[int, int] = {}
+        self.forked = False
+        self.hash_seeds: list[str] = []
+        self.survivors: list[int] = []
+        self._job, self._folder = job, folder
+        self._servers: list[ForkServer] = []
+        self._output = OutputPump(echo)
+
+    def start(self, reused: bool, signals: Sequence[int]) -> None:
+        """Start every rank, unless a signal arrives first. `reused` says that more jobs will follow."""
+        job, folder = self._job, self._folder
+        with socket.create_server((environment.LOOPBACK, 0), backlog=1024) as listener:
+            port, run_id = listener.getsockname()[1], str(uuid.uuid4())
+            envs = [
+                environment.for_rank(job, rank, port, run_id, str(folder.path / f"rank-{rank}.error.json"))
+                for rank in range(job.nproc)
+            ]
+            if not self._warm_up(targets.modules_to_preload(job, reused), envs, signals):
+                return
+            self._servers[-1].request(protocol.StartStore(), [listener.fileno()])
+        for rank, (server, env) in enumerate(zip(self._servers, envs, strict=True)):
+            self.hash_seeds.append(server.hash_seed if self.forked else environment.hash_seed(env))
+            if not self.forked:
+                env["PYTHONHASHSEED"] = self.hash_seeds[rank]
+            assignment = Assignment(job.target, rank, job.nproc, str(folder.ledgers))
+            with self._streams(rank) as streams:
+                protocol.send(server.channel, protocol.StartRank(assignment, env, str(job.cwd), not self.forked), streams)
+        self._output.start()
+        for rank, server in enumerate(self._servers):
+            while not isinstance(answer := server.receive(), protocol.Started):
+                pass
+            self.pids[rank] = answer.pid
+
+    def wait(self, seconds: float) -> None:
+        """Sleep until a rank exits, or for that long."""
+        for server in pool.readable(self._servers, seconds):
+            server.receive()
+        self._note_exits()
+
+    def close(self) -> None:
+        """Leave no process."""
+        clean = []
+        try:
+            for server in self._servers:
+                with contextlib.suppress(ConnectionError):
+                    if server.ready:
+                        protocol.send(server.channel, protocol.Sweep())
+            clean = [server for server in self._servers if server.ready and self._swept(server)]
+            self._note_exits()
+        finally:
+            pool.close_all([server for server in self._servers if server not in clean])
+            pool.release(clean)
+            self._servers = []
+            self._output.finish()
+
+    def _swept(self, server: ForkServer) -> bool:
+        try:
+            while not isinstance(answer := server.receive(), protocol.Swept):
+                pass
+        except HangproofError:
+            return False
+        self.survivors += answer.survivors
+        return not answer.survivors
+
+    def _note_exits(self) -> None:
+        for rank, server in enumerate(self._servers):
+            if self.pids.get(rank) in server.exits:
+                self.exit_codes[rank] = server.exits[self.pids[rank]]
+
+    def _warm_up(self, modules: tuple[str, ...], envs: list[dict[str, str]], signals: Sequence[int]) -> bool:
+        for env in envs:
+            self._servers.append(pool.acquire(modules, env, str(self._job.cwd)))
+        deadline = time.monotonic() + _IMPORT_SECONDS
+        while cold := [server for server in self._servers if server.ready is None]:
+            if signals:
+                return False
+            if time.monotonic() > deadline:
+                raise HangproofError(f"importing {', '.join(modules)} took over {_IMPORT_SECONDS:g} s")
+            for server in pool.readable(cold, 0.05):
+                server.receive()
+        imported = self._servers[0].ready.modules if self._servers[0].ready else frozenset()
+        shadowed = any(modules_in(folder) & imported - {"hangproof"} for folder in targets.search_path(self._job))
+        self.forked = bool(modules) and not shadowed
+        return True
+
+    @contextlib.contextmanager
+    def _streams(self, rank: int) -> Iterator[list[int]]:
+        streams = [own_stdin()]
+        try:
+            for name in ("stdout", "stderr"):
+                streams.append(self._output.open(rank, name, self._folder.output(rank, name)))
+            yield streams
+        finally:
+            for fd in streams:
+                os.close(fd)
+
+
+def own_stdin() -> int:
+    try:
+        if os.get_inheritable(0):  # if stdin was closed, number 0 has gone to one of our own files
+            return os.dup(0)
+    except OSError:
+        pass
+    return os.open(os.devnull, os.O_RDONLY)

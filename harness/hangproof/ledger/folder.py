@@ -1,0 +1,121 @@
+"""Where a run is kept. Every run gets a new folder, so no earlier one is mixed in or lost."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hangproof.ledger import records
+from hangproof.model.errors import UsageError
+
+REPORT = "report.json"
+RUN = "run.json"
+OUT_PREFIX = "run-"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    out: Path | None = None  # the folder that the user named, which gets a copy of the report
+
+    @classmethod
+    def create(cls, out: Path | None, home: Path) -> RunFolder:
+        """A new folder in `out`, or else under `home`."""
+        if out is not None:
+            out = prepare_out(out)
+            try:
+                return cls(_numbered(out, OUT_PREFIX), out)
+            except OSError as error:
+                raise _unwritable(out, error) from None
+        try:
+            runs = home / ".hangproof" / "runs"
+            runs.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError), open(runs / ".gitignore", "x") as ignore:
+                ignore.write("*\n")
+            return cls(_numbered(runs, ""))
+        except OSError:  # a read-only working folder is no reason not to run
+            return cls(_numbered(Path(tempfile.mkdtemp(prefix="hangproof-")), ""))
+
+    @property
+    def ledgers(self) -> Path:
+        return self.path / "ledgers"
+
+    def ledger_stems(self) -> list[str]:
+        try:
+            names = sorted(os.listdir(self.ledgers))
+        except OSError:
+            return []
+        suffix = records.DEFINITIONS
+        return [str(self.ledgers / name.removesuffix(suffix)) for name in names if name.endswith(suffix)]
+
+    def output(self, rank: int, stream: str) -> Path:
+        return self.path / f"rank-{rank}.{stream}.log"
+
+    def write(self, name: str, content: object) -> None:
+        write_json(self.path / name, content)
+
+    def write_report(self, report: dict[str, Any]) -> None:
+        self.write(REPORT, report)
+        if self.out:
+            write_json(self.out / REPORT, report)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def prepare_out(out: Path) -> Path:
+    """Make the folder, and take away the copy of an earlier run's report."""
+    out = out.absolute()
+    report = out / REPORT
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        if os.path.lexists(report) and not _is_ours(report):
+            raise UsageError(f"{report} is not a hangproof report and would be overwritten; name another folder")
+        report.unlink(missing_ok=True)
+    except OSError as error:
+        raise _unwritable(out, error) from None
+    return out
+
+
+def write_json(path: Path, content: object) -> None:
+    """Readers see the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_ours(report: Path) -> bool:
+    try:
+        content = json.loads(report.read_bytes())
+    except FileNotFoundError:
+        return not report.is_symlink()  # another node has just taken it away
+    except (OSError, ValueError):
+        return False
+    return isinstance(content, dict) and {"format", "outcome", "culprit_ranks"} <= content.keys()
+
+
+def _unwritable(out: Path, error: OSError) -> UsageError:
+    reason = "it is a file" if isinstance(error, FileExistsError) else (error.strerror or "").lower()
+    return UsageError(f"cannot write to the output folder {out}: {reason}")
+
+
+def _numbered(parent: Path, prefix: str) -> Path:
+    taken = (re.fullmatch(rf"{prefix}(\d{{4,9}})", name) for name in os.listdir(parent))
+    number = max((int(match[1]) for match in taken if match), default=0)
+    while True:
+        number += 1
+        path = parent / f"{prefix}{number:04}"
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            (path / "ledgers").mkdir()
+            return path

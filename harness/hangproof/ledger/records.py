@@ -1,0 +1,42 @@
+"""The on-disk form of a ledger. docs/run-folder.md describes it for readers."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+from hangproof.model.frames import Frame, Stack
+
+FORMAT = 1
+
+# number, kind, thread, site, detail, index, count, time, low bits of the number again.
+# The last field is written last, so a record whose two numbers agree is whole.
+RECORD = struct.Struct("<QBxHIIqqdI")
+CAPACITY = 1 << 17  # records in the ring: 6 MiB
+MAX_DEFINITION_BYTES = 32 << 20
+
+RECORDS = ".records"
+DEFINITIONS = ".definitions"
+STACKS = ".stacks"
+SIGNALS = ".signals"  # a byte for each signal that the process handled
+GAVE_UP = ".gave-up"  # the signals file, renamed when recording stops: that needs no free block
+
+# Plain integers, as these are on the recorder's hot path.
+CALLED = 1  # detail: operation. index: slot or tag. count: elements
+ACCEPTED = 2  # index: the number of the CALLED record, as in the five below
+REJECTED = 3
+WAITING = 4  # detail: other threads. count: timeout in milliseconds. site: 0 if that of the call
+RETURNED = 5
+WAIT_FAILED = 6
+DROPPED = 7
+FORWARD = 8
+STEP = 9  # count: optimizer steps so far
+EPOCH = 10  # count: the epoch that starts
+HANDLING = 11  # detail: the exception in flight during the thread's next call
+FAILED = 12  # detail: the exception that ended the user's code
+EXITING = 13
+TAKEN = 14  # detail: an operation. index: slots taken in its group. Repeated so that a wrap loses no count
+
+
+def decode_stack(frames: list[list[Any]]) -> Stack:
+    return tuple(Frame(str(file), int(line), str(name), str(library)) for file, line, name, library in frames)

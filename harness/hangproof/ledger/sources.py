@@ -1,0 +1,64 @@
+"""The source lines that a report needs, kept with the run so that it can be read without the files."""
+
+from __future__ import annotations
+
+import os
+import tokenize
+from collections.abc import Iterable
+from typing import Any
+
+from hangproof.model.frames import Frame
+from hangproof.model.source import Block, blocks_around
+
+_MAX_FILE_BYTES = 4 << 20
+
+
+class SourceStore:
+    """Answers from what was stored, then from this machine's files, and remembers each answer."""
+
+    def __init__(self, stored: Iterable[dict[str, Any]] = ()) -> None:
+        self._files: dict[str, str | None] = {}
+        self._text: dict[tuple[str, int], str] = {}
+        self._blocks: dict[tuple[str, int], tuple[Block, ...]] = {}
+        for entry in stored:
+            place = (str(entry["file"]), int(entry["line"]))
+            if "text" in entry:
+                self._text[place] = str(entry["text"])
+            if "blocks" in entry:
+                self._blocks[place] = tuple(Block(*block) for block in entry["blocks"])
+
+    def snapshot(self, file: str) -> str | None:
+        """Read a file now: the user may edit it while the job runs."""
+        if file not in self._files:
+            self._files[file] = None
+            try:
+                if os.path.isfile(file) and os.path.getsize(file) <= _MAX_FILE_BYTES:
+                    with tokenize.open(file) as source:
+                        self._files[file] = source.read()
+            except (OSError, SyntaxError, ValueError):
+                pass
+        return self._files[file]
+
+    def blocks(self, frame: Frame) -> tuple[Block, ...]:
+        place = (frame.file, frame.line)
+        if place not in self._blocks:
+            source = self.snapshot(frame.file)
+            if source is None:
+                return ()
+            self._blocks[place] = blocks_around(source, frame.line)
+        return self._blocks[place]
+
+    def text(self, file: str, line: int) -> str | None:
+        if (file, line) not in self._text:
+            source = self.snapshot(file)
+            lines = source.split("\n") if source else []
+            if not 0 < line <= len(lines):
+                return None
+            self._text[file, line] = lines[line - 1]
+        return self._text[file, line]
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [
+            *({"file": file, "line": line, "text": text} for (file, line), text in self._text.items()),
+            *({"file": file, "line": line, "blocks": found} for (file, line), found in self._blocks.items()),
+        ]

@@ -1,0 +1,63 @@
+"""Stack frames, and whose code they are in."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import NamedTuple
+
+# Packages that a user calls but does not write. Any other code is the user's, installed or not.
+LIBRARIES = frozenset(
+    "torch torchmetrics torchvision torchdata torchao functorch numpy tqdm fsspec typing_extensions "
+    "lightning pytorch_lightning lightning_fabric lightning_utilities "
+    "accelerate transformers datasets deepspeed fairscale apex ignite composer ray hydra click typer fire "
+    "tensorboard tensorboardX wandb mlflow absl "
+    "pytest _pytest pluggy xdist execnet pytest_timeout pytest_cov coverage hypothesis hangproof".split()
+)
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    library: str = ""  # empty for the user's code
+
+    @property
+    def identity(self) -> tuple[str, int | str]:
+        """What makes two frames the same place. Libraries branch on the rank in ways that mean nothing."""
+        return (self.file, self.function if self.library else self.line)
+
+
+Stack = tuple[Frame, ...]  # outermost first
+
+
+def user_frames(stack: Stack) -> Stack:
+    return tuple(frame for frame in stack if not frame.library)
+
+
+def innermost_user_frame(stack: Stack) -> Frame | None:
+    return next((frame for frame in reversed(stack) if not frame.library), None)
+
+
+def frame_at(file: str, line: int | None, function: str) -> Frame:
+    """A frame of a file on this machine."""
+    return Frame(file, line or 0, function, _library_of(file))
+
+
+@functools.lru_cache(maxsize=4096)
+def _library_of(file: str) -> str:
+    if installed := _INSTALLED.match(file):
+        return installed[1] if installed[1] in LIBRARIES else ""
+    if file.startswith((_STDLIB, "<frozen ")):
+        return "python"
+    if file.startswith("<") or "/torchinductor_" in file:
+        return "generated"
+    if os.path.dirname(file).endswith("/bin") and os.path.basename(file) in LIBRARIES:
+        return os.path.basename(file)
+    package, folder = "", os.path.dirname(file)  # an editable install has no telling path
+    while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.basename(folder):
+        folder, package = os.path.split(folder)
+    return package if package in LIBRARIES else ""

@@ -1,0 +1,212 @@
+"""What the ranks did, as far as their ledgers say."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from hangproof.model.frames import Frame, Stack, innermost_user_frame
+from hangproof.model.source import Sources
+
+# The judge can trace a hang back this many collectives. Older ones that matched are dropped.
+KEPT_CALLS = 5000
+MESSAGE_OPS = frozenset({"send", "recv"})
+FORMING_OPS = frozenset({"init_process_group", "new_group"})
+STORE_WAIT = "store.wait"
+UNKNOWN = -1
+
+
+class Group(NamedTuple):
+    """One sequence of slots: the nth call of each member pairs with the nth call of the others."""
+
+    name: str
+    members: tuple[int, ...]  # empty where they cannot be told; such a group is not judged
+    incarnation: int  # names repeat after a new init_process_group
+    backend: str  # one process group can have two; empty for the slot in which the group is formed
+
+
+class Operation(NamedTuple):
+    """The arguments of a call, but for its size."""
+
+    op: str
+    group: Group
+    dtype: str = ""
+    itemsize: int = 0
+    reduce_op: str = ""
+    peer: int = UNKNOWN  # the root, or the other end of a message
+
+
+@dataclass(frozen=True)
+class CallSite:
+    stack: Stack
+    label: str = ""  # what the call carries, such as a metric's name
+    origin: Stack = ()  # the user's code that caused it, where that is not on the stack
+
+    @cached_property
+    def identity(self) -> int:
+        return hash((tuple(frame.identity for frame in self.stack), self.label))
+
+    @cached_property
+    def user_frame(self) -> Frame | None:
+        return innermost_user_frame(self.origin) or innermost_user_frame(self.stack)
+
+
+class Raised(NamedTuple):
+    """An exception, from the outermost frame that it reached to the line that raised it."""
+
+    type: str
+    message: str
+    stack: Stack
+    time: float = 0.0
+
+
+class State(IntEnum):
+    CALLED = 0
+    ACCEPTED = 1
+    DONE = 2  # a wait for it returned
+    FAILED = 3  # a wait for it raised
+    DROPPED = 4  # its handle was freed and never waited for
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    rank: int
+    operation: Operation
+    index: int  # its slot in the group; for a message, the tag
+    count: int  # elements, or UNKNOWN where ranks may differ
+    site: CallSite
+    thread: int = 0
+    time: float = 0.0
+    step: int = 0  # optimizer steps finished before it
+    epoch: int = UNKNOWN
+    forwards: int = 0  # DDP training forwards since the rank's previous call
+    handling: Raised | None = None  # the exception in flight, in an `except` or a `finally`
+    state: State = State.ACCEPTED
+    partner: Call | None = field(default=None, repr=False)  # the other end of a message
+
+    @property
+    def op(self) -> str:
+        return self.operation.op
+
+    @property
+    def group(self) -> Group:
+        return self.operation.group
+
+    @property
+    def takes_slot(self) -> bool:
+        return self.op not in MESSAGE_OPS and self.op != STORE_WAIT and bool(self.group.members)
+
+
+class Wait(NamedTuple):
+    call: Call
+    site: CallSite
+    timeout: float  # seconds until it raises by itself
+    other_threads: int = 0  # threads of the rank that might still make a call
+
+
+class ThreadStack(NamedTuple):
+    stack: Stack
+    thread: str = "main"  # "main", "thread", or "child" for the main thread of a child process
+
+
+@dataclass
+class RankLog:
+    rank: int
+    calls: deque[Call] = field(default_factory=lambda: deque(maxlen=2 * KEPT_CALLS))
+    waits: dict[int, Wait] = field(default_factory=dict)  # open ones, by thread
+    failed_wait: Wait | None = None  # the latest, unless a later wait succeeded
+    records: int = 0
+    collectives: int = 0
+    forwards: int = 0  # since its last call
+    formed: set[str] = field(default_factory=set)  # backends of the groups that it joined
+    used: set[str] = field(default_factory=set)  # backends that it made calls on
+    failure: Raised | None = None  # what ended the user's code, SystemExit included
+    exiting: bool = False
+    exit_code: int | None = None
+    gone: bool = False  # its process has ended, perhaps with a status that nobody saw
+    signals: tuple[int, ...] = ()  # those of SIGINT, SIGTERM and SIGHUP that it handled
+    stacks: list[ThreadStack] = field(default_factory=list)
+    wrapped: bool = False  # its oldest records were overwritten before they were read
+    gap: str = ""  # why its ledger cannot be relied on
+
+    @property
+    def main_stack(self) -> Stack:
+        return next((entry.stack for entry in self.stacks if entry.thread == "main"), ())
+
+
+Route = tuple[Group, int, int, int]  # group, sender, receiver, tag
+
+
+@dataclass
+class History:
+    ranks: dict[int, RankLog]
+    sources: Sources
+    slots: dict[Group, dict[int, dict[int, Call]]] = field(default_factory=dict)  # index, then rank
+    made: dict[Group, dict[int, int]] = field(default_factory=dict)  # slots that each rank has taken
+    unmatched: dict[Route, deque[Call]] = field(default_factory=dict)
+    receives_from_any: set[tuple[Group, int]] = field(default_factory=set)
+    oversized: tuple[Call, Call] | None = None  # the first send that did not fit its recv
+
+    def add(self, call: Call) -> None:
+        log = self.ranks[call.rank]
+        log.calls.append(call)
+        if call.takes_slot:
+            self.slots.setdefault(call.group, {}).setdefault(call.index, {})[call.rank] = call
+            self.made.setdefault(call.group, {})[call.rank] = call.index + 1
+        elif call.op in MESSAGE_OPS:
+            self._pair(call)
+        log.collectives += call.op not in FORMING_OPS and call.op != STORE_WAIT
+
+    def withdraw(self, call: Call) -> None:
+        """Forget a call that torch rejected: it took no slot."""
+        log = self.ranks[call.rank]
+        call.state = State.FAILED
+        if call in log.calls:
+            log.calls.remove(call)
+        log.collectives -= call.op not in FORMING_OPS
+        if call.takes_slot:
+            self.slots[call.group].get(call.index, {}).pop(call.rank, None)
+            self.made[call.group][call.rank] = call.index
+        elif call in self.unmatched.get(_route(call), ()):
+            self.unmatched[_route(call)].remove(call)
+
+    def slot(self, group: Group, index: int) -> dict[int, Call]:
+        return self.slots.get(group, {}).get(index, {})
+
+    def yet_to_call(self, call: Call) -> set[int]:
+        """The members that have not reached this call's slot."""
+        made = self.made.get(call.group, {})
+        return {rank for rank in call.group.members if made.get(rank, 0) <= call.index}
+
+    def open_waits(self) -> Iterator[Wait]:
+        for log in self.ranks.values():
+            if not log.gone:
+                yield from log.waits.values()
+
+    def _pair(self, call: Call) -> None:
+        if call.operation.peer == UNKNOWN:
+            self.receives_from_any.add((call.group, call.rank))
+        route = _route(call)
+        if not call.group.members or (call.group, route[2]) in self.receives_from_any:
+            return
+        queue = self.unmatched.setdefault(route, deque())
+        if not queue or queue[0].op == call.op:
+            queue.append(call)
+            return
+        other = queue.popleft()
+        if not queue:
+            del self.unmatched[route]
+        call.partner, other.partner = other, call
+        send, recv = (call, other) if call.op == "send" else (other, call)
+        if send.count * send.operation.itemsize > recv.count * recv.operation.itemsize:
+            self.oversized = self.oversized or (send, recv)
+
+
+def _route(call: Call) -> Route:
+    ends = (call.rank, call.operation.peer)
+    sender, receiver = ends if call.op == "send" else ends[::-1]
+    return (call.group, sender, receiver, call.index)

@@ -1,0 +1,100 @@
+"""What to run, and within which limits."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hangproof.model.errors import UsageError
+from hangproof.model.verdict import Cause, Outcome
+
+BACKENDS = ("gloo", "nccl")
+START_METHODS = ("fork", "spawn")
+DEFAULT_TIMEOUT = 300.0
+DEFAULT_STALL = 60.0
+MAX_LOCAL_RANKS = 128
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str
+    args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Function:
+    """A function that a rank imports by name."""
+
+    module: str
+    qualname: str
+    file: str | None
+    pickled_args: bytes
+    sys_path: tuple[str, ...]
+    main_file: str | None = None  # where to find what was pickled from `__main__`
+    loaded: tuple[str, ...] = ()  # frameworks that the caller's own process has imported
+
+
+Target = Script | Module | Function
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float | None = DEFAULT_TIMEOUT
+    stall: float = DEFAULT_STALL
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None:
+            check_seconds("timeout", self.timeout)
+        check_seconds("stall", self.stall)
+
+
+@dataclass(frozen=True)
+class Job:
+    target: Target
+    nproc: int = 2
+    backend: str | None = None
+    start: str | None = None  # None forks where that is safe
+    limits: Limits = field(default_factory=Limits)
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: Path = field(default_factory=Path.cwd)
+
+    def __post_init__(self) -> None:
+        check_nproc(self.nproc)
+        if self.backend is not None:
+            check_choice("backend", self.backend, BACKENDS)
+        if self.start is not None:
+            check_choice("start method", self.start, START_METHODS)
+
+
+def check_nproc(nproc: object) -> None:
+    if isinstance(nproc, bool) or not isinstance(nproc, int) or not 1 <= nproc <= MAX_LOCAL_RANKS:
+        raise UsageError(
+            f"the number of ranks must be a whole number from 1 to {MAX_LOCAL_RANKS}, not {nproc!r}"
+        )
+
+
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise UsageError(f"{name} must be a positive number of seconds, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    options = [str(choice) for choice in choices]
+    if value not in options:
+        nearest = difflib.get_close_matches(str(value).lower(), options, n=1)
+        hint = f"did you mean {nearest[0]!r}? Choose" if nearest else "choose"
+        raise UsageError(f"unknown {name} {value!r}: {hint} from {', '.join(options)}")
+
+
+def check_expect(expect: object) -> None:
+    if expect is not None:
+        check_choice("expect= value", expect, [*Outcome, *Cause])

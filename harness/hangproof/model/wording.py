@@ -1,0 +1,36 @@
+"""Phrases that the judge, the report and error messages share."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterable
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 1`, `ranks 0 and 2`, `ranks 0-3 and 7`."""
+    ordered = sorted(set(ranks))
+    if len(ordered) == 1:
+        return f"rank {ordered[0]}"
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [part for run in runs for part in ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run))]
+    return f"ranks {join_words(parts)}" if parts else "no rank"
+
+
+def join_words(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def name_signal(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,50 @@
+"""pytest's entry point. Every project loads it, so the rest is imported only for a marked test."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from hangproof.plugin.fixtures import DistEnv
+
+RANK_PLUGIN = "hangproof-rank"
+_PARENT_PLUGIN = "hangproof-parent"
+_MARKERS = (
+    "ranks(n, backend='gloo', timeout=None, stall=60, init=True, start=None, expect=None): "
+    "run the test in each of n new processes. n and backend may be lists.",
+    "multigpu: needs two or more GPUs. hangproof adds it to its NCCL cases.",
+)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if metafunc.definition.get_closest_marker("ranks"):
+        from hangproof.plugin import marker
+
+        marker.parametrize(metafunc)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    plugins = item.config.pluginmanager
+    if item.get_closest_marker("ranks") and not plugins.has_plugin(RANK_PLUGIN):
+        from hangproof.plugin import parent
+
+        if not plugins.has_plugin(_PARENT_PLUGIN):
+            plugins.register(parent.ParentPlugin(), _PARENT_PLUGIN)
+        parent.take_over(item)
+
+
+@pytest.fixture
+def dist_env(request: pytest.FixtureRequest) -> DistEnv:
+    """This process's rank, world_size, backend and device, in a test marked `ranks`."""
+    in_rank = request.config.pluginmanager.get_plugin(RANK_PLUGIN)
+    if in_rank is None:
+        pytest.fail("the dist_env fixture needs @pytest.mark.ranks(n) on the test", pytrace=False)
+    env: DistEnv = in_rank.dist_env
+    return env

@@ -1,0 +1,137 @@
+"""Turn the ranks' reports and the verdict into the result of one test."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from hangproof.model.verdict import Outcome, Verdict, meets
+from hangproof.model.wording import name_ranks
+
+_MAX_OUTPUT_BYTES = 1 << 20
+
+
+class RankReport(NamedTuple):
+    rank: int
+    report: pytest.TestReport
+    raised: bool
+
+
+@dataclass
+class Results:
+    verdict: Verdict
+    expect: str | None
+    reports: list[RankReport] = field(default_factory=list)
+    warned: list[tuple[str, str, str, str, int]] = field(default_factory=list)
+    failed: bool = False
+
+    def load(self, config: pytest.Config, rank: int, file: Path) -> None:
+        for message in _messages(file):
+            if "warning" in message:
+                self.warned.append(message["warning"])
+            else:
+                report = config.hook.pytest_report_from_serializable(config=config, data=message["report"])
+                self.reports.append(RankReport(rank, report, message["raised"]))
+
+    def deciding(self) -> list[RankReport]:
+        """The reports that speak for the test, the most responsible rank's first. None, if the verdict does."""
+        verdict = self.verdict
+        skipped = [entry for entry in self.reports if entry.report.skipped and not entry.raised]
+        if skipped and verdict.outcome != Outcome.CRASH:
+            # Ranks that wait for one that skipped are no finding.
+            left = {entry.rank for entry in skipped}
+            if verdict.outcome in (Outcome.PASS, Outcome.INCONCLUSIVE) or self._only_missed(left):
+                return skipped
+        if self.expect and meets(verdict, self.expect):
+            return []
+        if verdict.outcome == Outcome.CRASH:
+            raised = [entry for entry in self.reports if entry.raised and entry.rank in verdict.culprit_ranks]
+            return sorted(raised, key=lambda entry: not entry.report.failed)
+        if verdict.outcome == Outcome.PASS and not self.expect:
+            unusual = [entry for entry in self.reports if entry.report.failed or hasattr(entry.report, "wasxfail")]
+            return sorted(unusual, key=lambda entry: not entry.report.failed)
+        return []
+
+    def unfinished(self) -> list[int]:
+        """Ranks that left with status 0 in the middle of the test."""
+        done = {entry.rank for entry in self.reports if entry.report.when == "teardown"}
+        return [rank for rank in range(self.verdict.world_size) if rank not in done]
+
+    def adopt(self, report: pytest.TestReport) -> None:
+        """Make the parent's report of a phase say what the ranks' reports do."""
+        phase = [entry for entry in self.reports if entry.report.when == report.when]
+        for entry in phase:
+            report.sections += [(f"{name}, rank {entry.rank}", text) for name, text in entry.report.sections if name.endswith(report.when)]
+            report.user_properties += [p for p in entry.report.user_properties if p not in report.user_properties]
+        deciding = [entry for entry in self.deciding() if entry.report.when == report.when]
+        if not deciding:
+            return
+        first = deciding[0]
+        report.outcome, report.longrepr = first.report.outcome, first.report.longrepr
+        vars(report).pop("wasxfail", None)
+        if hasattr(first.report, "wasxfail"):
+            report.wasxfail = first.report.wasxfail
+        if first.raised and report.failed:
+            self._say_which_rank(report, first.rank, [entry.rank for entry in deciding])
+        elif isinstance(report.longrepr, tuple) and len(deciding) < self.verdict.world_size:
+            file, line, reason = report.longrepr
+            report.longrepr = (file, line, f"{reason} ({name_ranks(entry.rank for entry in deciding)})")
+
+    def output(self) -> list[tuple[str, str]]:
+        sections = []
+        for rank in range(self.verdict.world_size):
+            for stream in ("stdout", "stderr"):
+                if text := _tail(Path(self.verdict.run_dir) / f"rank-{rank}.{stream}.log"):
+                    sections.append((f"Captured {stream} rank {rank}", text))
+        return sections
+
+    def replay_warnings(self, item: pytest.Item) -> None:
+        for text, module, name, file, line in dict.fromkeys(self.warned):
+            category = getattr(sys.modules.get(module), name, None) or type(name, (UserWarning,), {})
+            warning = warnings.WarningMessage(text, category, file, line)
+            arguments = {"warning_message": warning, "nodeid": item.nodeid, "when": "runtest", "location": None}
+            item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+    def _only_missed(self, left: set[int]) -> bool:
+        calls = (self.verdict.first_divergence or {}).get("calls", [])
+        return self.verdict.outcome == Outcome.HANG and (
+            bool(left & set(self.verdict.culprit_ranks)) or not left & {call["rank"] for call in calls}
+        )
+
+    def _say_which_rank(self, report: pytest.TestReport, shown: int, alike: list[int]) -> None:
+        headline = f"Failed on {name_ranks(alike)} of {self.verdict.world_size}"
+        headline += f"; this is rank {shown}." if len(set(alike)) > 1 else "."
+        longrepr: Any = report.longrepr
+        if hasattr(longrepr, "addsection"):
+            longrepr.addsection("hangproof", headline)
+            if longrepr.reprcrash:
+                longrepr.reprcrash.message = f"[rank {shown}] {longrepr.reprcrash.message}"
+        else:
+            report.longrepr = f"{longrepr}\n\n{headline}"
+
+
+def _messages(file: Path) -> list[dict[str, Any]]:
+    messages = []
+    try:
+        with file.open("rb") as stream:
+            while True:
+                messages.append(pickle.load(stream))
+    except (FileNotFoundError, EOFError, pickle.UnpicklingError):  # the rank may have been killed at any point
+        return messages
+
+
+def _tail(file: Path) -> str:
+    try:
+        with file.open("rb") as log:
+            skipped = max(file.stat().st_size - _MAX_OUTPUT_BYTES, 0)
+            log.seek(skipped)
+            text = log.read().decode(errors="replace")
+    except OSError:
+        return ""
+    return f"({skipped} earlier bytes are in {file})\n{text}" if skipped else text

@@ -1,0 +1,1 @@
+"""Hooks into frameworks, which tie their hidden collectives to the user's own lines."""

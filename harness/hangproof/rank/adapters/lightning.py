@@ -1,0 +1,98 @@
+"""Lightning reduces a metric long after `self.log`, and far from it. Keep the two tied."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from hangproof.ledger import records
+from hangproof.model.frames import frame_at
+from hangproof.rank import recorder as recording
+from hangproof.rank.patching import when_imported, wrap
+
+_logged_at: dict[str, int] = {}  # the site of the latest `self.log` of each name
+
+
+def install() -> None:
+    for package in ("pytorch_lightning", "lightning.pytorch"):
+        when_imported(package, _patch)
+
+
+def _patch(package: ModuleType) -> None:
+    def find(module: str, name: str) -> Any:
+        return getattr(sys.modules.get(f"{package.__name__}.{module}"), name, None)
+
+    results = "trainer.connectors.logger_connector.result"
+    wrap(find(results, "_ResultCollection"), "log", _log)
+    wrap(find(results, "_ResultMetric"), "compute", _compute)
+    wrap(find("callbacks", "ModelCheckpoint"), "_save_topk_checkpoint", _monitor)
+    wrap(find("callbacks", "EarlyStopping"), "_run_early_stopping_check", _monitor)
+    wrap(find("strategies", "Strategy"), "backward", _backward)
+    wrap(find("loops.fit_loop", "_FitLoop"), "on_advance_start", _epoch)
+
+
+@contextlib.contextmanager
+def _attributed(label: str, origin: int) -> Iterator[None]:
+    if recording.active is None:
+        yield
+        return
+    thread = recording.active.thread
+    before = thread.label, thread.origin
+    thread.label, thread.origin = label, origin
+    try:
+        yield
+    finally:
+        thread.label, thread.origin = before
+
+
+def _log(original: Callable[..., Any], results: Any, fx: str, name: str, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if recording.active:
+        try:
+            _logged_at[name] = recording.active.sites.at(sys._getframe())
+        except Exception as error:
+            recording.give_up(error)
+    with _attributed(str(name), 0):
+        return original(results, fx, name, *args, **kwargs)
+
+
+def _compute(original: Callable[..., Any], metric: Any) -> Any:
+    __tracebackhide__ = True
+    name = str(getattr(getattr(metric, "meta", None), "name", ""))
+    with _attributed(name, _logged_at.get(name, 0)):
+        return original(metric)
+
+
+def _monitor(original: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    name = str(getattr(callback, "monitor", None) or "")
+    with _attributed(name, _logged_at.get(name, 0)):
+        return original(callback, *args, **kwargs)
+
+
+def _backward(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
+    """With automatic optimization, what `training_step` returns decides whether backward runs."""
+    __tracebackhide__ = True
+    origin = 0
+    module = getattr(strategy, "lightning_module", None)
+    if recording.active and module is not None and getattr(module, "automatic_optimization", False):
+        try:
+            code = getattr(inspect.unwrap(type(module).training_step), "__code__", None)
+            if code and not frame_at(code.co_filename, 0, "").library:
+                origin = recording.active.sites.at_definition(code)
+        except Exception as error:
+            recording.give_up(error)
+    with _attributed("", origin):
+        return original(strategy, *args, **kwargs)
+
+
+def _epoch(original: Callable[..., Any], loop: Any) -> Any:
+    __tracebackhide__ = True
+    epoch = getattr(getattr(loop, "trainer", None), "current_epoch", None)
+    if recording.active and isinstance(epoch, int):
+        recording.active.note(records.EPOCH, count=epoch)
+    return original(loop)

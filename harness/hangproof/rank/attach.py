@@ -1,0 +1,97 @@
+"""Switch recording on in this process: the hooks once, a ledger per rank."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import time
+from types import ModuleType
+from typing import Any
+
+from hangproof.ledger import records, stacks, writer
+from hangproof.ledger.writer import Writer
+from hangproof.model import frames
+from hangproof.rank import recorder as recording
+from hangproof.rank import sites
+from hangproof.rank.patching import hide_modules_from_dynamo, when_imported
+
+_OLDEST_TORCH = (2, 4)
+_hooked = False
+_unhookable = ""
+_wakeup_fds: set[int] = set()
+
+
+def install_hooks() -> None:
+    """Hook torch when it is imported. The hooks do nothing until a ledger is opened."""
+    global _hooked
+    if not _hooked:
+        _hooked = True
+        os.register_at_fork(after_in_child=_forget_parent)
+        when_imported("torch", _hook_torch)
+
+
+def open_ledger(folder: str, rank: int, world_size: int, **header: Any) -> None:
+    recording.seat = (rank, world_size)
+    pid, host = os.getpid(), os.uname().nodename
+    stem = os.path.join(folder, f"rank-{rank}-{pid}-{os.urandom(2).hex()}")
+    try:
+        _listen(stem)
+        ledger = Writer(
+            stem, {"rank": rank, "world_size": world_size, "pid": pid, "host": host, "time": time.time(), **header}
+        )
+    except OSError as error:
+        recording.warn(f"cannot record in {folder} ({error.strerror})")
+        return
+    recording.active = recording.Recorder(ledger)
+    if _unhookable:
+        recording.give_up(RuntimeError(_unhookable))
+
+
+def _listen(stem: str) -> None:
+    """Answer requests for stacks, and note the signals that the job handles."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    dumps = os.open(stem + records.STACKS, flags, 0o666)
+    faulthandler.register(stacks.DUMP_SIGNAL, dumps, all_threads=True)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(dumps, all_threads=True)  # where a segfault or an abort happened
+    handled = os.open(stem + records.SIGNALS, flags | os.O_NONBLOCK, 0o666)
+    with contextlib.suppress(ValueError):  # not the main thread
+        theirs = signal.set_wakeup_fd(handled, warn_on_full_buffer=False)
+        if theirs == -1:
+            _wakeup_fds.add(handled)
+        else:
+            signal.set_wakeup_fd(theirs)
+
+
+def _forget_parent() -> None:
+    """A forked child keeps answering for its stack, but is not the rank."""
+    if recording.active:
+        recording.active.writer.close()
+    recording.active = recording.seat = None
+    if _wakeup_fds:
+        with contextlib.suppress(ValueError):
+            current = signal.set_wakeup_fd(-1)
+            if current not in _wakeup_fds:
+                signal.set_wakeup_fd(current)
+        _wakeup_fds.clear()
+
+
+def _hook_torch(torch: ModuleType) -> None:
+    global _unhookable
+    try:
+        version = str(torch.__version__)
+        if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
+            raise RuntimeError(f"recording needs torch 2.4 or later, and this is {version}")
+        if not torch.distributed.is_available():
+            raise RuntimeError("this build of torch has no torch.distributed")
+        from hangproof.rank import groups, kernels, landmarks, waits
+        from hangproof.rank.adapters import lightning
+
+        hide_modules_from_dynamo(recording, sites, writer, frames, groups, kernels, landmarks, waits)
+        for part in (kernels, groups, waits, landmarks, lightning):
+            part.install()
+    except Exception as error:
+        _unhookable = str(error)
+        recording.give_up(error)

@@ -1,0 +1,171 @@
+"""Record every `c10d::*` operator at the dispatcher, which DDP's C++ reducer also goes through."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._distributed_c10d import ProcessGroup
+
+from hangproof.model.history import MESSAGE_OPS, UNKNOWN
+from hangproof.rank import groups, waits
+from hangproof.rank import recorder as recording
+from hangproof.rank.patching import hide_from_dynamo
+from hangproof.rank.recorder import Channel, Pending, Recorder
+
+# The start of an operator's name, what users call it, and the argument whose size ranks must agree on.
+# Gathers and scatters are measured whole, as NCCL lets their parts differ.
+_KINDS = (
+    ("allreduce", "all_reduce", 0),
+    ("allgather", "all_gather", 0),
+    ("reduce_scatter", "reduce_scatter", 1),
+    ("alltoall", "all_to_all", 1),
+    ("monitored_barrier", "monitored_barrier", 0),
+    ("barrier", "barrier", 0),
+    ("broadcast", "broadcast", 0),
+    ("gather", "gather", 1),
+    ("scatter", "scatter", 0),
+    ("reduce", "reduce", 0),
+    ("send", "send", 0),
+    ("recv", "recv", 0),
+)
+_REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+_libraries: list[Any] = []  # a kernel lasts as long as its library
+
+
+class _Layout(NamedTuple):
+    """Where an operator's arguments are; None for those that it lacks."""
+
+    op: str
+    data: int
+    sized: bool
+    group: int
+    reduce_op: int | None
+    peer: int | None
+    tag: int | None
+    splits: int | None
+    timeout: int | None
+
+
+def install() -> None:
+    library = torch.library.Library("c10d", "IMPL")
+    _libraries.append(library)
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith("c10d::"):
+            name, _, overload = qualified[6:].partition(".")
+            operator = getattr(getattr(torch.ops.c10d, name), overload or "default")
+            layout = _layout(name, [argument.name for argument in operator._schema.arguments])
+            if layout:
+                library.impl(qualified[6:], _kernel(operator, layout), "BackendSelect", with_keyset=True)
+
+
+def _layout(name: str, arguments: list[str]) -> _Layout | None:
+    def at(*names: str) -> int | None:
+        return next((arguments.index(name) for name in names if name in arguments), None)
+
+    group = at("process_group")
+    if group is None:
+        return None
+    known = next((kind[1:] for kind in _KINDS if name.lstrip("_").startswith(kind[0])), None)
+    op, data = known or (name.strip("_"), 0)
+    splits = at("output_split_sizes")
+    sized = known is not None and "barrier" not in op and (op != "all_to_all" or splits is not None)
+    peer = at("root_rank", "dst", "src")
+    return _Layout(op, data, sized, group, at("reduce_op"), peer, at("tag"), splits, at("timeout"))
+
+
+def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
+    redispatch = operator._handle.redispatch_boxed if hasattr(operator, "_handle") else operator.redispatch
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    blocks = layout.op == "monitored_barrier"
+    timeout_at = layout.timeout
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        recorder = recording.active
+        call = None
+        if recorder is not None:
+            try:
+                call = _record(recorder, layout, args, sys._getframe().f_back)
+            except Exception as error:
+                recording.give_up(error)
+        if recorder is None or call is None:
+            return redispatch(keys & below, *args, **kwargs)
+        pending, channel, in_backward = call
+        if timeout_at is not None and len(args) > timeout_at and args[timeout_at] > 0:
+            recorder.thread.last = pending = (pending[0], args[timeout_at])
+        if blocks:
+            recorder.waiting(pending)
+        try:
+            result = redispatch(keys & below, *args, **kwargs)
+        except BaseException:
+            recorder.rejected(pending, None if layout.op in MESSAGE_OPS else channel)
+            raise
+        if blocks:
+            recorder.waited(pending, failed=False)
+        else:
+            recorder.accepted(pending)
+            if in_backward:
+                waits.at_end_of_backward(recorder, pending)
+            elif recorder.thread.blocking:
+                recorder.waiting(pending)
+        return result
+
+    hide_from_dynamo(kernel, callees=True)
+    return kernel
+
+
+def _record(
+    recorder: Recorder, layout: _Layout, args: tuple[Any, ...], caller: FrameType | None
+) -> tuple[Pending, Channel, bool] | None:
+    op, data, sized, group_at, reduce_at, peer_at, tag_at, splits_at, _ = layout
+    tensor, count = _measure(args[data])
+    if tensor is None or tensor.is_meta:
+        return None
+    device = "cpu" if tensor.is_cpu else tensor.device.type
+    channel = groups.groups.channel(recorder, ProcessGroup.unbox(args[group_at]), device)
+    if channel is None:
+        return None
+    if not sized or (splits_at is not None and (args[splits_at] or args[splits_at + 1])):
+        count = UNKNOWN
+    dtype = None if "barrier" in op else tensor.dtype
+    key = (op, dtype, reduce_at and _reduce_op(args[reduce_at]), peer_at and args[peer_at])
+    operation = channel.operations.get(key)
+    if operation is None:
+        operation = channel.operations[key] = _define(recorder, channel, *key)
+    tag = None if tag_at is None else (0 if channel.group.backend == "nccl" else args[tag_at])
+    in_backward = op == "all_reduce" and (caller is None or caller.f_code.co_name == "_engine_run_backward")
+    return recorder.called(channel, operation, count, caller, tag), channel, in_backward
+
+
+def _measure(data: Any) -> tuple[Any, int]:
+    """One of the tensors in a nest of lists, and the number of elements in them all."""
+    if type(data) is not list:
+        return data, data.numel()
+    tensor, total = None, 0
+    for item in data:
+        tensor, count = _measure(item)
+        total += count
+    return tensor, total
+
+
+def _reduce_op(boxed: Any) -> int | None:
+    try:
+        return int(boxed.op())
+    except AttributeError:  # older releases do not show it
+        return None
+
+
+def _define(recorder: Recorder, channel: Channel, op: str, dtype: Any, reduce_op: Any, peer: Any) -> int:
+    members = channel.group.members
+    return recorder.operation(
+        channel,
+        op,
+        str(dtype).removeprefix("torch.") if dtype else "",
+        dtype.itemsize if dtype else 0,
+        "" if reduce_op is None else dict(enumerate(_REDUCE_OPS)).get(reduce_op, str(reduce_op)),
+        members[peer] if peer is not None and 0 <= peer < len(members) else UNKNOWN,
+    )

@@ -1,0 +1,102 @@
+"""Put our code into a job without the job, or Dynamo, noticing."""
+
+from __future__ import annotations
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Route `owner.name` through `around(original, ...)`, if this release has it."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return around(original, *args, **kwargs)
+
+    hide_from_dynamo(around, wrapper)
+    setattr(owner, name, functools.wraps(original)(wrapper))
+
+
+def hide_from_dynamo(*functions: Any, callees: bool = False) -> None:
+    """Dynamo compiles any Python frame that runs inside a compiled call, ours too."""
+    torch = sys.modules.get("torch")
+    frames = getattr(getattr(getattr(torch, "_C", None), "_dynamo", None), "eval_frame", None)
+    if frames is None:
+        return
+    for code in (code for function in functions for code in _codes(function.__code__)):
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if callees else default))
+        elif hasattr(frames, "skip_code"):
+            frames.skip_code(code)
+
+
+def hide_modules_from_dynamo(*modules: ModuleType) -> None:
+    for module in modules:
+        own = [value for value in vars(module).values() if getattr(value, "__module__", "") == module.__name__]
+        members = [member for value in own if isinstance(value, type) for member in vars(value).values()]
+        functions = [getattr(value, "__wrapped__", value) for value in own + members]
+        hide_from_dynamo(*(f for f in functions if isinstance(f, FunctionType)), callees=True)
+
+
+def _codes(code: CodeType) -> list[CodeType]:
+    return [code, *(inner for c in code.co_consts if isinstance(c, CodeType) for inner in _codes(c))]
+
+
+def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Run `action` once the module has been imported, now if it already is."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _WATCHER.actions.setdefault(name, []).append(action)
+        if _WATCHER not in sys.meta_path:
+            sys.meta_path.insert(0, _WATCHER)
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self._finding: set[str] = set()
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname not in self.actions or fullname in self._finding:
+            return None
+        self._finding.add(fullname)
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._finding.discard(fullname)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _NotifyingLoader(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: Any, watcher: _ImportWatcher) -> None:
+        self._loader, self._watcher = loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        module.__loader__ = self._loader
+        if module.__spec__:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for action in self._watcher.actions.pop(name, []):
+            action(module)
+
+
+_WATCHER = _ImportWatcher()

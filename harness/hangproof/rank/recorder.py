@@ -1,0 +1,171 @@
+"""This process's recorder. Whatever goes wrong in it, the job carries on."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from hangproof.ledger import records
+from hangproof.ledger.records import ACCEPTED, CALLED, HANDLING, REJECTED, RETURNED, WAIT_FAILED, WAITING
+from hangproof.ledger.writer import Writer
+from hangproof.model.history import UNKNOWN, Group, Operation
+from hangproof.rank.sites import Sites
+
+# Threads of these libraries only move data or draw; they never call a collective.
+_IDLE_THREAD_MODULES = (
+    "tqdm.",
+    "multiprocessing.",
+    "torch.utils.data.",
+    "tensorboard",
+    "wandb.",
+    "rich.",
+    "pytest_timeout",
+    "torch._inductor.",
+)
+_thread_numbers = itertools.count(1)
+
+
+class Channel:
+    """This rank's count of the slots in one group."""
+
+    __slots__ = ("group", "operations", "taken", "timeout_ms")
+
+    def __init__(self, group: Group, timeout_ms: int) -> None:
+        self.group = group
+        self.timeout_ms = timeout_ms
+        self.taken = 0
+        self.operations: dict[tuple[object, ...], int] = {}
+
+
+Pending = tuple[int, int]  # the number of a CALLED record, and the timeout of its group
+
+
+class ThreadState(threading.local):
+    last: Pending | None = None
+    label = ""
+    origin = 0
+    blocking = False  # inside C++ that waits for each call that it makes
+
+    def __init__(self) -> None:
+        is_main = threading.get_ident() == threading.main_thread().ident
+        self.number = 0 if is_main else next(_thread_numbers) % 0xFFFF + 1
+
+
+class Recorder:
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        self.sites = Sites(writer)
+        self.thread = ThreadState()
+        self.channels: list[Channel] = []
+        self.store: Channel | None = None
+        self.steps = 0
+        self._next_recap = records.CAPACITY // 4
+
+    def channel(self, group: Group, timeout_ms: int) -> Channel:
+        self.channels.append(Channel(group, timeout_ms))
+        return self.channels[-1]
+
+    def operation(
+        self, channel: Channel, op: str, dtype: str = "", itemsize: int = 0, reduce_op: str = "", peer: int = UNKNOWN
+    ) -> int:
+        fields = Operation(op, channel.group, dtype, itemsize, reduce_op, peer)._asdict()
+        return self.writer.define("operation", **fields)
+
+    def called(
+        self, channel: Channel, operation: int, count: int, frame: FrameType | None, tag: int | None = None
+    ) -> Pending:
+        """Record a call before it is made. A message has a tag, and takes no slot."""
+        thread, write = self.thread, self.writer.write
+        site = self.sites.at(frame, thread.label, thread.origin)
+        if (error := sys.exc_info()[1]) is not None:
+            write(HANDLING, thread.number, 0, self.sites.of_exception(error))
+        if tag is None:
+            tag = channel.taken
+            channel.taken = tag + 1
+        number = write(CALLED, thread.number, site, operation, tag, count)
+        if number >= self._next_recap:
+            self._recap(number)
+        thread.last = pending = (number, channel.timeout_ms)
+        return pending
+
+    def accepted(self, pending: Pending) -> None:
+        self.note(ACCEPTED, index=pending[0])
+
+    def rejected(self, pending: Pending, channel: Channel | None) -> None:
+        if channel:
+            channel.taken -= 1
+        self.thread.last = None
+        self.note(REJECTED, index=pending[0])
+
+    def waiting(self, pending: Pending, frame: FrameType | None = None, timeout_ms: int = 0) -> None:
+        try:
+            site = self.sites.at(frame) if frame else 0
+            others = _other_threads() if _thread._count() else 0
+            self.writer.write(WAITING, self.thread.number, site, others, pending[0], timeout_ms or pending[1])
+        except Exception as error:
+            give_up(error)
+
+    def waited(self, pending: Pending, failed: bool) -> None:
+        self.note(WAIT_FAILED if failed else RETURNED, index=pending[0])
+
+    def failed(self, error: BaseException) -> None:
+        """Record the exception that ends the user's code."""
+        try:
+            self.note(records.FAILED, detail=self.sites.of_exception(error))
+        except Exception as own:
+            give_up(own)
+
+    def note(self, kind: int, detail: int = 0, index: int = 0, count: int = 0) -> None:
+        try:
+            self.writer.write(kind, self.thread.number, 0, detail, index, count)
+        except Exception as error:
+            give_up(error)
+
+    def _recap(self, number: int) -> None:
+        self._next_recap = number + records.CAPACITY // 4
+        for channel in self.channels[-1024:]:
+            if channel.operations:
+                self.note(records.TAKEN, next(iter(channel.operations.values())), channel.taken)
+
+
+active: Recorder | None = None
+seat: tuple[int, int] | None = None  # this process's rank and world size, once they are known
+on_init: Callable[[int, int], None] | None = None  # called with the same before a default group forms
+
+
+def give_up(error: Exception) -> None:
+    """Stop recording for good, and say so once."""
+    global active
+    recorder, active = active, None
+    if recorder is None:
+        return
+    reason = f"recording stopped ({error})"
+    with contextlib.suppress(OSError):
+        recorder.writer.define("gap", reason=reason)
+    with contextlib.suppress(OSError):
+        os.rename(recorder.writer.stem + records.SIGNALS, recorder.writer.stem + records.GAVE_UP)
+    warn(reason)
+
+
+def warn(reason: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"hangproof: warning: {reason}; the job goes on\n".encode(errors="replace"))
+
+
+def _other_threads() -> int:
+    current = threading.get_ident()
+    threads = threading.enumerate()
+    known = [thread for thread in threads if not isinstance(thread, threading._DummyThread)]
+    unknown = max(_thread._count() + 1 - len(known), 0)  # started with `_thread`
+    return unknown + sum(thread.ident != current and not _is_idle(thread) for thread in known)
+
+
+def _is_idle(thread: threading.Thread) -> bool:
+    owner = getattr(thread, "_target", None) or type(thread)
+    return str(getattr(owner, "__module__", "")).startswith(_IDLE_THREAD_MODULES)

@@ -1,0 +1,84 @@
+"""Give each distinct call stack a number, cheaply. No frame is kept and no local is read."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import CodeType, FrameType, TracebackType
+
+from hangproof.ledger.writer import Writer
+from hangproof.model.frames import Frame, Stack, frame_at
+
+_MAX_MESSAGE = 2000
+
+
+class Sites:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._ids: dict[tuple[object, ...], int] = {}
+        self._stacks: dict[int, Stack] = {0: ()}
+        self._codes: dict[int, CodeType] = {}  # kept alive, so that the ids in the keys stay theirs
+        self._exceptions: dict[tuple[str, Stack], int] = {}
+
+    def at(self, top: FrameType | None, label: str = "", origin: int = 0) -> int:
+        if top is None:
+            # Autograd runs CUDA hooks on a thread of its own, on behalf of the thread in `backward`.
+            top = sys._current_frames().get(threading.main_thread().ident or 0)
+        parts: list[object] = [label, origin]
+        frame = top
+        while frame is not None:
+            parts += (id(frame.f_code), frame.f_lasti)
+            frame = frame.f_back
+        key = tuple(parts)
+        site = self._ids.get(key)
+        if site is None:
+            site = self._ids[key] = self._define(self._walk(top), label, origin)
+        return site
+
+    def at_definition(self, code: CodeType) -> int:
+        """A site for a function's first line."""
+        key = (code,)
+        if key not in self._ids:
+            self._ids[key] = self._define((frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0)
+        return self._ids[key]
+
+    def of_exception(self, error: BaseException) -> int:
+        name, stack = type(error).__name__, _unwound(error.__traceback__)
+        if (name, stack) not in self._exceptions:
+            try:
+                message = str(error)[:_MAX_MESSAGE]
+            except Exception:
+                message = ""
+            self._exceptions[name, stack] = self._writer.define(
+                "exception", type=name, message=message, stack=stack
+            )
+        return self._exceptions[name, stack]
+
+    def _walk(self, frame: FrameType | None) -> Stack:
+        frames: list[Frame] = []
+        while frame is not None:
+            code = frame.f_code
+            self._codes[id(code)] = code
+            frames.append(frame_at(code.co_filename, frame.f_lineno, code.co_name))
+            frame = frame.f_back
+        return _visible(frames[::-1])
+
+    def _define(self, stack: Stack, label: str, origin: int) -> int:
+        site = self._writer.define("site", stack=stack, label=label, origin=self._stacks[origin])
+        self._stacks[site] = stack
+        return site
+
+
+def _unwound(traceback: TracebackType | None) -> Stack:
+    frames: list[Frame] = []
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        frames.append(frame_at(code.co_filename, traceback.tb_lineno, code.co_name))
+        traceback = traceback.tb_next
+    return _visible(frames)
+
+
+def _visible(frames: list[Frame]) -> Stack:
+    """From the user's first frame on, without ours: what started the rank differs and means nothing."""
+    start = next((i for i, frame in enumerate(frames) if not frame.library), 0)
+    return tuple(frame for frame in frames[start:] if frame.library != "hangproof")

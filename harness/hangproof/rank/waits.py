@@ -1,0 +1,144 @@
+"""Record when a rank starts and stops waiting for a call. No Work is held and no future is touched."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import ProcessGroup, Reducer, Store, Work
+from torch.distributed import distributed_c10d as c10d
+
+from hangproof.ledger import records
+from hangproof.model.history import STORE_WAIT, Group
+from hangproof.rank import recorder as recording
+from hangproof.rank.groups import milliseconds
+from hangproof.rank.patching import hide_from_dynamo, wrap
+from hangproof.rank.recorder import Pending, Recorder
+
+_STARTS_WORK = ("all", "barrier", "broadcast", "gather", "scatter", "reduce", "send", "recv")
+_C10D_GLOBALS = vars(c10d)
+_started: dict[int, tuple[weakref.ref[Any], Pending]] = {}  # by the id of a Work
+
+
+def install() -> None:
+    for name in list(vars(ProcessGroup)):
+        if name.lstrip("_").startswith(_STARTS_WORK):
+            is_message = name.startswith(("send", "recv"))
+            setattr(ProcessGroup, name, _tagging(getattr(ProcessGroup, name), is_message))
+    Work.wait = _recorded_wait(Work.wait)  # type: ignore[method-assign]
+    wrap(dist, "_broadcast_coalesced", _blocking)
+    wrap(dist, "_verify_params_across_processes", _blocking)
+    wrap(Reducer, "_rebuild_buckets", _blocking)
+    for name in ("wait", "get"):
+        wrap(Store, name, _store_wait)
+
+
+def at_end_of_backward(recorder: Recorder, pending: Pending) -> None:
+    """DDP waits for its reductions in a callback that it queues after the last of them. Bracket it."""
+
+    def before() -> None:
+        recorder.waiting(pending)
+        queue(after)
+
+    def after() -> None:
+        recorder.waited(pending, failed=False)
+
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    with contextlib.suppress(RuntimeError):  # not in a backward pass after all
+        queue(before)
+
+
+def _tagging(original: Callable[..., Any], is_message: bool) -> Callable[..., Any]:
+    """Remember which call a Work belongs to."""
+
+    def start(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        recorder = recording.active
+        if recorder is None:
+            return original(*args, **kwargs)
+        thread = recorder.thread
+        thread.last = None
+        work = original(*args, **kwargs)
+        if work is not None and thread.last is not None:
+            dropped = functools.partial(_dropped, id(work), thread.last) if is_message else None
+            _started[id(work)] = (weakref.ref(work, dropped), thread.last)
+        return work
+
+    hide_from_dynamo(start, callees=True)
+    return functools.wraps(original)(start)
+
+
+def _dropped(key: int, pending: Pending, _: object) -> None:
+    if _started.pop(key, None) and recording.active:
+        recording.active.note(records.DROPPED, index=pending[0])
+
+
+def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        recorder = recording.active
+        started = _started.get(id(work))
+        if recorder is None or started is None or started[0]() is not work:
+            return original(work, *args, **kwargs)
+        pending, caller = started[1], sys._getframe().f_back
+        timeout = milliseconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else 0
+        # torch's synchronous functions wait where they called, so the stack is already known.
+        recorder.waiting(pending, None if caller and caller.f_globals is _C10D_GLOBALS else caller, timeout)
+        try:
+            result = original(work, *args, **kwargs)
+        except BaseException:
+            recorder.waited(pending, failed=True)
+            raise
+        _started.pop(id(work), None)
+        recorder.waited(pending, failed=False)
+        return result
+
+    hide_from_dynamo(wait, callees=True)
+    return functools.wraps(original)(wait)
+
+
+def _blocking(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    recorder = recording.active
+    if recorder is None:
+        return original(*args, **kwargs)
+    thread = recorder.thread
+    thread.last, thread.blocking = None, True
+    failed = True
+    try:
+        result = original(*args, **kwargs)
+        failed = False
+        return result
+    finally:
+        thread.blocking = False
+        if thread.last is not None:
+            recorder.waited(thread.last, failed)
+
+
+def _store_wait(original: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    recorder = recording.active
+    if recorder is None:
+        return original(store, *args, **kwargs)
+    try:
+        channel = recorder.store = recorder.store or recorder.channel(Group("store", (), 0, ""), 0)
+        if not channel.operations:
+            channel.operations[()] = recorder.operation(channel, STORE_WAIT)
+        pending = recorder.called(channel, channel.operations[()], 0, sys._getframe(), tag=0)
+    except Exception as error:
+        recording.give_up(error)
+        return original(store, *args, **kwargs)
+    recorder.waiting(pending)
+    failed = True
+    try:
+        result = original(store, *args, **kwargs)
+        failed = False
+        return result
+    finally:
+        recorder.waited(pending, failed)

@@ -1,0 +1,1 @@
+"""Diagnosis in, text out."""

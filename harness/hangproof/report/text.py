@@ -1,0 +1,120 @@
+"""The report as text. The answer comes first, in the user's own code."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import textwrap
+from collections.abc import Callable
+
+from hangproof.model.diagnosis import Diagnosis, Place
+from hangproof.model.frames import Frame, Stack, innermost_user_frame
+from hangproof.model.history import Call, History, Raised, ThreadStack
+from hangproof.model.verdict import Outcome
+from hangproof.model.wording import count_of, name_ranks
+from hangproof.report.table import divergence_table
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LINES_BEFORE = 1
+_MAX_MESSAGE_LINES = 12
+
+
+class TextReport:
+    def __init__(self, history: History, cwd: str, hidden_name: Callable[[Stack], str]) -> None:
+        self._history, self._cwd, self._hidden_name = history, cwd, hidden_name
+
+    def render(self, diagnosis: Diagnosis, full_report: str) -> str:
+        sections = [
+            self._excerpts(diagnosis),
+            self._traceback(diagnosis.raised) if diagnosis.raised else [],
+            divergence_table(self._history, diagnosis.divergence, self._locate) if diagnosis.divergence else [],
+            self._stacks() if _shows_stacks(diagnosis) else [],
+            [
+                *([f"Fix: {diagnosis.fix}"] if diagnosis.fix else []),
+                *(f"Note: {note}." for note in diagnosis.notes),
+                *([f"Full report: {self._short(full_report)}"] if diagnosis.cause else []),
+            ],
+        ]
+        body = [textwrap.indent("\n".join(section), "  ") for section in sections if section]
+        return printable("\n\n".join([_headline(diagnosis), *body]))
+
+    def _excerpts(self, diagnosis: Diagnosis) -> list[str]:
+        lines = self._excerpt(diagnosis.places[0]) if diagnosis.places else []
+        lines += [diagnosis.explanation] if diagnosis.explanation else []
+        if not diagnosis.raised and not _shows_stacks(diagnosis):
+            lines += [f"See also {self._name(frame)} (rank {rank})." for rank, frame in diagnosis.places[1:]]
+        return lines
+
+    def _excerpt(self, place: Place) -> list[str]:
+        file, line = place.frame.file, place.frame.line
+        texts = {n: self._history.sources.text(file, n) for n in range(line - _LINES_BEFORE, line + 1)}
+        known = {number: text for number, text in texts.items() if text and text.strip()}
+        code = textwrap.dedent("\n".join(known.values())).split("\n")
+        return [
+            self._name(place.frame),
+            *(f"{'>' if n == line else ' '} {n:4} | {text[:200]}" for n, text in zip(known, code, strict=False)),
+        ]
+
+    def _traceback(self, raised: Raised) -> list[str]:
+        message = f"{raised.type}: {raised.message}".removesuffix(": ").splitlines()
+        return ["Traceback:", *self._frames(raised.stack), *message[:_MAX_MESSAGE_LINES]]
+
+    def _stacks(self) -> list[str]:
+        alike: dict[tuple[ThreadStack, ...] | str, list[int]] = {}
+        for rank, log in self._history.ranks.items():
+            own = tuple(s for s in log.stacks if s.thread == "main" or innermost_user_frame(s.stack))
+            status = "" if log.exit_code is None else f" with status {log.exit_code}"
+            absent = f"exited{status}" if log.gone else "no stack (stopped, or not yet started)"
+            alike.setdefault(own or absent, []).append(rank)
+        lines = []
+        for threads, ranks in alike.items():
+            if isinstance(threads, str):
+                lines.append(f"{name_ranks(ranks)}: {threads}")
+                continue
+            for stack, thread in threads:
+                kind = {"thread": ", another thread", "child": ", a child process"}.get(thread, "")
+                lines += [f"{name_ranks(ranks)}{kind}:", *self._frames(stack)]
+        return lines
+
+    def _frames(self, stack: Stack) -> list[str]:
+        """Outermost first, with each stretch of library frames folded into a line."""
+        start = next((i for i, frame in enumerate(stack) if not frame.library), 0)
+        lines = []
+        for is_library, run in itertools.groupby(stack[start:], key=lambda frame: bool(frame.library)):
+            frames = list(run)
+            if is_library:
+                libraries = ", ".join(dict.fromkeys(frame.library for frame in frames))
+                lines.append(f"  ({count_of(len(frames), 'frame')} of {libraries}, ending in {frames[-1].function})")
+                continue
+            for frame in frames:
+                text = (self._history.sources.text(frame.file, frame.line) or "").strip()[:200]
+                lines.append(f"  {self._name(frame)}{f': {text}' if text else ''}")
+        return lines
+
+    def _locate(self, call: Call) -> str:
+        frame = innermost_user_frame(call.site.stack)
+        line = f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
+        return ", ".join(filter(None, [self._hidden_name(call.site.stack), call.site.label, line]))
+
+    def _name(self, frame: Frame) -> str:
+        return f"{self._short(frame.file)}:{frame.line} in {frame.function}"
+
+    def _short(self, path: str) -> str:
+        return os.path.normpath(path).removeprefix(self._cwd.rstrip("/") + "/")
+
+
+def printable(text: str) -> str:
+    """Users' text must not drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _headline(diagnosis: Diagnosis) -> str:
+    judged = diagnosis.outcome in (Outcome.HANG, Outcome.DESYNC, Outcome.TIMEOUT)
+    certainty = f" ({'certain' if diagnosis.certain else 'not certain'})" if judged else ""
+    return f"{diagnosis.outcome.upper()}{certainty}: {diagnosis.summary}"
+
+
+def _shows_stacks(diagnosis: Diagnosis) -> bool:
+    stopped = diagnosis.outcome in (Outcome.HANG, Outcome.TIMEOUT) and not diagnosis.certain
+    return stopped or diagnosis.outcome == Outcome.INTERRUPTED
