@@ -1,6 +1,7 @@
 """Names the rank and the line that hang a multi-process PyTorch job.
 
 This module is the whole public API. It loads lazily, as pytest imports it in every project.
+PYTEST_DONT_REWRITE: a rank has imported it before pytest starts.
 """
 
 from __future__ import annotations

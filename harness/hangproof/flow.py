@@ -39,7 +39,7 @@ def run_job(
     announce: Callable[[Verdict], None] = lambda _: None,
 ) -> Result:
     """`home` is where `.hangproof` goes. `reused` says that this process will run more jobs."""
-    _check(job)
+    check(job)
     folder = RunFolder.create(out, home or job.cwd)
     record, ranks = RunRecord(folder, job.nproc), Ranks(job, folder, echo)
     with signals.deferred() as received:
@@ -69,7 +69,7 @@ def run_job(
     return Result(verdict, folder, received[0] if received else 0, rank_signal)
 
 
-def _check(job: Job) -> None:
+def check(job: Job) -> None:
     if rank_main.inside_rank:
         raise UsageError(
             "a rank cannot launch a job of its own. In a test, drop the `ranks` marker; "

@@ -12,7 +12,6 @@ from hangproof.judge.diagnose import diagnose, observed_backends
 from hangproof.judge.referee import Referee
 from hangproof.ledger.folder import REPORT
 from hangproof.model.diagnosis import Ending
-from hangproof.model.frames import Stack
 from hangproof.model.verdict import Site, Verdict
 from hangproof.report.table import divergence_json
 from hangproof.report.text import TextReport
@@ -43,14 +42,9 @@ def conclude(
             for stack, thread in log.stacks
         ],
         notes=list(diagnosis.notes),
-        report=TextReport(history, _cwd(), _hidden_name).render(diagnosis, str(run_dir / REPORT)),
+        report=TextReport(history, _cwd(), frameworks.own_doing).render(diagnosis, str(run_dir / REPORT)),
         run_dir=str(run_dir),
     )
-
-
-def _hidden_name(stack: Stack) -> str:
-    hidden = frameworks.hidden_call(stack)
-    return hidden.name if hidden else ""
 
 
 def _cwd() -> str:

@@ -1,1 +1,1 @@
-
+"""The catalogue: publicly reported hangs, each a plain script beside its fix."""

@@ -1,1 +1,82 @@
-def repros(o): ...
+"""`hangproof repros`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from hangproof import flow
+from hangproof.ledger.folder import prepare_out
+from hangproof.model.errors import UsageError
+from hangproof.model.job import DEFAULT_STALL, Job, Limits, Script
+from hangproof.model.verdict import Verdict
+from hangproof.model.wording import count_of, name_ranks
+from hangproof_repros import catalogue
+
+_WIDTHS = (26, 6, 22, 12, 5, 0)
+
+
+def repros(options: argparse.Namespace) -> int:
+    scenarios = catalogue.select(options.pattern)
+    if not scenarios:
+        names = ", ".join(scenario.name for scenario in catalogue.SCENARIOS)
+        raise UsageError(f"no scenario matches {options.pattern!r}; the catalogue has {names}")
+    if options.nproc == 1:
+        raise UsageError("the scenarios need at least 2 ranks")
+    if all(scenario.unavailable() for scenario in scenarios):
+        raise UsageError(f"{scenarios[0].name} {scenarios[0].unavailable()}")
+    flow.check(_job(scenarios[0], options, Path.cwd(), fixed=False))
+    if options.out:
+        prepare_out(options.out / scenarios[0].name / "bug")
+    header = _row("scenario", "bug", "cause", "culprit", "line", "fix")
+    if not options.verbose:
+        print(header, flush=True)
+    rows, surprises = [], []
+    for scenario in scenarios:
+        if reason := scenario.unavailable():
+            rows.append(f"{scenario.name:{_WIDTHS[0]}} skipped: {reason}")
+        else:
+            verdicts = []
+            for fixed in (False, True):
+                result = _run(scenario, options, fixed)
+                if result.signal:
+                    return 128 + result.signal
+                verdicts.append(result.verdict)
+                if surprise := scenario.surprise(result.verdict, fixed):
+                    surprises.append(f"{scenario.name}{' --fixed' * fixed}: {surprise}, but got\n{result.verdict}")
+            rows.append(_result_row(scenario, *verdicts))
+        if not options.verbose:
+            print(rows[-1], flush=True)
+    if options.verbose:
+        print(header, *rows, sep="\n")
+    print(*surprises, sep="\n\n", end="\n\n" if surprises else "\n")
+    print(f"{count_of(len(surprises), 'unexpected result')}. The scripts are in {catalogue.SCRIPTS}")
+    return 1 if surprises else 0
+
+
+def _job(scenario: catalogue.Scenario, options: argparse.Namespace, cwd: Path, fixed: bool) -> Job:
+    limits = Limits(options.timeout, scenario.stall or DEFAULT_STALL if options.stall is None else options.stall)
+    script = Script(str(scenario.script), ("--fixed",) if fixed else ())
+    return Job(script, options.nproc, options.backend or "gloo", options.start, limits, cwd=cwd)
+
+
+def _run(scenario: catalogue.Scenario, options: argparse.Namespace, fixed: bool) -> flow.Result:
+    out = options.out and options.out / scenario.name / ("fix" if fixed else "bug")
+    with tempfile.TemporaryDirectory(prefix="hangproof-repro-") as scratch:
+        result = flow.run_job(_job(scenario, options, Path(scratch), fixed), out, home=Path.cwd(), echo=False)
+    if options.verbose:
+        script = os.path.relpath(scenario.script) if scenario.script.is_relative_to(Path.cwd()) else scenario.script
+        print(f"$ hangproof run -n {options.nproc} {script}{' --fixed' * fixed}\n{result.verdict}\n", flush=True)
+    return result
+
+
+def _result_row(scenario: catalogue.Scenario, bug: Verdict, fix: Verdict) -> str:
+    cause = bug.cause or ("(only wrong numbers)" if scenario.cause is None else "-")
+    culprit = name_ranks(bug.culprit_ranks) if bug.culprit_ranks else "-"
+    return _row(scenario.name, bug.outcome, cause, culprit, str(bug.sites[0].line) if bug.sites else "-", fix.outcome)
+
+
+def _row(*cells: str) -> str:
+    return " ".join(str(cell).ljust(width) for cell, width in zip(cells, _WIDTHS, strict=True))

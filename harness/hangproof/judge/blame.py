@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 
 from hangproof.judge import frameworks, paths
 from hangproof.model.frames import Stack
-from hangproof.model.history import STORE_WAIT, Call, History, Raised
+from hangproof.model.history import STORE_WAIT, UNKNOWN, Call, History, Raised
 from hangproof.model.verdict import Cause
 
 
@@ -104,15 +105,13 @@ def _surplus(one: Camp, other: Camp) -> Camp | None:
         return None
     if (one.detour is None) != (other.detour is None):
         return other if one.detour is None else one
-    repeats = [camp for camp in (one, other) if camp.stack == camp.previous]
-    if len(repeats) == 1:
-        # A line that calls again may be the same statement going on, or the loop coming round.
-        rest = other if repeats[0] is one else one
-        in_loop = paths.leaves_loop(sources, repeats[0].stack, rest.stack, repeats[0].previous)
-        if not in_loop and not paths.guard(sources, rest.stack, repeats[0].stack):
-            usual = [camp for camp in (one, other) if camp.always_went_on_to(camp.call)]
-            if usual == repeats:
-                return repeats[0]
+    if one.call.epoch != other.call.epoch:
+        return one if one.call.epoch < other.call.epoch else other
+    for camp, rest in ((one, other), (other, one)):
+        if _came_round(camp, rest):
+            return rest
+        if camp.stack == camp.previous and _has_more_to_do(camp, rest):
+            return camp
     first = paths.comes_first(sources, one.stack, other.stack, one.previous)
     if first is not None:
         return one if first else other
@@ -121,6 +120,34 @@ def _surplus(one: Camp, other: Camp) -> Camp | None:
             return camp
     usual = [camp for camp in (one, other) if camp.always_went_on_to(camp.call)]
     return usual[0] if len(usual) == 1 else None
+
+
+def _has_more_to_do(repeating: Camp, rest: Camp) -> bool:
+    """A line that calls again may be one statement going on, as a backward pass does with each bucket."""
+    guarded = paths.guard(rest.history.sources, rest.stack, repeating.stack)
+    return not guarded and repeating.always_went_on_to(repeating.call) and not rest.always_went_on_to(rest.call)
+
+
+def _came_round(inside: Camp, after: Camp) -> bool:
+    """One camp is in a loop and the other after it. Has the first passed that call by, into the next epoch?"""
+    sources, call, later = inside.history.sources, inside.call, after.call
+    assert call is not None and later is not None
+    if not (
+        call.epoch == UNKNOWN
+        and paths.leaves_loop(sources, inside.stack, after.stack, inside.previous)
+        and paths.share_a_loop(sources, inside.stack, after.stack)
+    ):
+        return False
+    if call.loaders or any(earlier.loaders for earlier in inside.earlier):
+        return call.loaders > 0
+    if not paths.guard(sources, after.stack, inside.stack):
+        return False
+    # Count the loop's calls between visits to the later line: a full pass is a whole number of them.
+    passes = [0]
+    for earlier in inside.earlier:
+        passes[-1] += earlier.site.identity == call.site.identity
+        passes += [0] if earlier.site.identity == later.site.identity and passes[-1] else []
+    return len(passes) == 1 or passes[-1] % math.gcd(*passes[:-1]) == 0
 
 
 def _extra_or_skipped(callers: Camp, others: Camp) -> Blame:
@@ -159,7 +186,7 @@ def _ran_out_of_steps(callers: Camp, others: Camp) -> bool:
     assert call is not None
     if call.forwards and others.forwards >= call.forwards:
         return False  # they began this step too
-    if others.call and others.call.epoch > call.epoch:
-        return True
-    new_step = call.forwards or paths.starts_iteration(callers.stack, callers.previous)
-    return bool(new_step) and paths.leaves_loop(callers.history.sources, callers.stack, others.stack, callers.previous)
+    if not call.forwards and not paths.starts_iteration(callers.stack, callers.previous):
+        return False
+    next_epoch = others.call is not None and others.call.epoch > call.epoch
+    return next_epoch or paths.leaves_loop(callers.history.sources, callers.stack, others.stack, callers.previous)

@@ -84,11 +84,10 @@ def name_exception(raised: Raised) -> str:
 
 def argument(call: Call, what: str) -> str:
     operation = call.operation
-    parts = len(call.group.members) if call.op in ("all_gather", "reduce_scatter") else 1
     return {
         "root": f"root {operation.peer}",
         "dtype": operation.dtype,
-        "size": count_of(call.count // parts if call.count % parts == 0 else call.count, "element"),
+        "size": count_of(call.own_count, "element"),
         "reduce op": operation.reduce_op,
     }.get(what, call.op)
 
@@ -117,7 +116,7 @@ def _summary(blame: Blame, call: Call, answer: Call | None) -> str:
     if blame.cause == Cause.SHARED_GROUP:
         return f"two threads share a group: the {what} of {callers} met a background {theirs} of {others}"
     if blame.cause == Cause.GROUP_MISMATCH:
-        return f"{callers} created a group of {name_ranks(call.group.members)} where {others} did not"
+        return f"{others} did not take part in the new_group({list(call.group.members)}) of {callers}"
     if blame.cause == Cause.ARGUMENT_MISMATCH and answer:
         differs = difference(call, answer) or ""
         return f"{what} got {argument(call, differs)} on {callers} but {argument(answer, differs)} on {others}"

@@ -32,7 +32,7 @@ def crash(failed: list[RankLog]) -> Diagnosis:
         fix = "if nobody sent it, look for the out-of-memory killer in `dmesg`." if code == -signal.SIGKILL else ""
     else:
         cause, summary, fix = Cause.EXIT_STATUS, f"{who} exited with status {code}", ""
-    stack = raised.stack if raised else first.main_stack
+    stack = raised.stack + user_frames(raised.origin)[-1:] if raised else first.main_stack
     places = places_of((first.rank, frame) for frame in reversed(user_frames(stack)))
     shown = raised if cause == Cause.EXCEPTION else None
     return Diagnosis(Outcome.CRASH, cause, True, summary, tuple(sorted(alike)), places, fix=fix, raised=shown)

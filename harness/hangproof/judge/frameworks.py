@@ -154,6 +154,7 @@ _HIDDEN: list[tuple[str, Hidden]] = [
 ]
 _ENTRY_POINT = re.compile(_LIGHTNING + r"trainer/trainer\.py:(fit|validate|test|predict)$")
 _RANK_ZERO_ONLY = re.compile(r"/rank_zero\.py:wrapped_fn|accelerate/.*:_inner$")
+_STEP_LOOP = re.compile(_LIGHTNING + r"loops/|transformers/trainer\.py|ignite/engine/")
 _STANDS_IN = re.compile(r"torch/distributed/algorithms/join\.py:__exit__")
 _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
 _TIMED_OUT = re.compile(
@@ -190,8 +191,22 @@ def entry_point(stack: Stack, depth: int) -> Hidden | None:
     )
 
 
+def own_doing(stack: Stack) -> str:
+    """The name of a call that a framework made by itself, not at a line of the user's."""
+    last_user = max((i for i, frame in enumerate(stack) if not frame.library), default=None)
+    entry, hidden = entry_point(stack, last_user or 0), hidden_call(stack)
+    if entry is None and last_user is not None:
+        return ""
+    return hidden.name if hidden else entry.name if entry else ""
+
+
 def runs_on_one_rank(frame: Frame) -> bool:
     return bool(frame.library and _RANK_ZERO_ONLY.search(_path(frame)))
+
+
+def loops_over_steps(frame: Frame) -> bool:
+    """Whether a loop in this frame may be one over batches or epochs."""
+    return not frame.library or bool(_STEP_LOOP.search(frame.file))
 
 
 def stands_in(stack: Stack) -> bool:

@@ -39,7 +39,10 @@ def difference(one: Call, other: Call) -> str | None:
 
 def is_settled(history: History, call: Call) -> bool:
     """torch may yet reject a call that has only been made, and a rejected call takes no slot."""
-    return call.state != State.CALLED or history.ranks[call.rank].gone
+    log = history.ranks[call.rank]
+    if call.state != State.CALLED or log.gone:
+        return True
+    return any(wait.call is call and wait.is_blocking for wait in log.waits.values())  # monitored_barrier
 
 
 def mismatch_in(history: History, group: Group, index: int) -> Mismatch | None:

@@ -102,9 +102,18 @@ def leaves_loop(sources: Sources, stack: Stack, other: Stack, previous: Stack) -
     inside = parting(stack, previous)
     return any(
         block.kind == "loop"
+        and frameworks.loops_over_steps(stack[depth])
         and (depth < inside.depth or (depth == inside.depth and inside.by_line and block.holds(previous[depth].line)))
         for depth, block in own_blocks(sources, stack, other)
     )
+
+
+def share_a_loop(sources: Sources, a: Stack, b: Stack) -> bool:
+    """Whether a rank can pass one of the stacks by and come round to the other."""
+    depth, by_line = parting(a, b)
+    outer = (block for frame in a[:depth] for block in sources.blocks(frame))
+    here = (block for block in sources.blocks(a[depth]) if block.holds(b[depth].line)) if by_line else ()
+    return any(block.kind == "loop" for block in (*outer, *here))
 
 
 def is_hook(stack: Stack, other: Stack) -> bool:

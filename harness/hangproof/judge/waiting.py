@@ -14,9 +14,6 @@ from hangproof.model.history import (
     Wait,
 )
 
-# A job may rely on a shorter timeout, and catch it.
-LONG_TIMEOUT = 60.0
-
 
 def needed_ranks(history: History, call: Call) -> set[int]:
     """Ranks that have not made their part of this call, and without which it cannot finish."""
@@ -41,7 +38,7 @@ def endless_waits(history: History) -> list[Wait]:
     if any(log.gap for log in history.ranks.values()):
         return []
     gone = {rank for rank, log in history.ranks.items() if log.gone}
-    needs = {wait: needed_ranks(history, wait.call) for wait in history.open_waits() if wait.timeout >= LONG_TIMEOUT}
+    needs = {wait: needed_ranks(history, wait.call) for wait in history.open_waits() if wait.is_blocking}
     endless = {wait for wait, ranks in needs.items() if ranks}
     while True:
         stuck = gone | {rank for rank, log in history.ranks.items() if _cannot_act(log, endless)}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import gc
 import importlib
 import os
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hangproof.rank import attach
 
@@ -17,6 +18,7 @@ _NO_CUDA_DRIVER = "PYTORCH_NVML_BASED_CUDA_CHECK"
 class Preloaded(NamedTuple):
     read: frozenset[str]
     written: dict[str, str]
+    temporary_folders: list[Any]
 
 
 def preload(modules: Sequence[str]) -> Preloaded:
@@ -55,4 +57,13 @@ def preload(modules: Sequence[str]) -> Preloaded:
         os.environ.__class__ = plain
         gc.freeze()  # a child's collections then leave these pages shared, and are quick
         gc.enable()
-    return Preloaded(frozenset(read), written)
+    return Preloaded(frozenset(read), written, _disarm_finalizers())
+
+
+def _disarm_finalizers() -> list[Any]:
+    """A rank must not remove the server's temporary folders, nor spend 60 ms unregistering its operators."""
+    finalizers = list(vars(weakref.finalize)["_registry"])
+    for finalizer in finalizers:
+        finalizer.atexit = False
+    owners = (finalizer.peek() for finalizer in finalizers)
+    return [owner[0] for owner in owners if owner and type(owner[0]).__name__ == "TemporaryDirectory"]

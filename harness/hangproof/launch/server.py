@@ -44,6 +44,8 @@ def main(fd: int, modules: list[str]) -> NoReturn:
         traceback.print_exc()
     finally:
         server.sweep(tell=False)
+        for folder in preloaded.temporary_folders:
+            folder.cleanup()
         os._exit(0)
 
 

@@ -78,9 +78,16 @@ class _Scan:
             return
         texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
         self._sets_late_variable |= any(isinstance(t, str) and t.startswith(_LATE_VARIABLES) for t in texts)
-        for statement in tree.body:
+        self._statements(tree.body, file)
+
+    def _statements(self, statements: list[ast.stmt], file: str) -> None:
+        for statement in statements:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._import(statement, file)
+            elif isinstance(statement, ast.Try) and (first := _first_import(statement)) and not self._stopped:
+                missing = not (_locate(first, self._folders) or importlib.util.find_spec(first))
+                taken = statement.handlers[0].body if missing else statement.body + statement.orelse
+                self._statements(taken + statement.finalbody, file)
             elif not _is_inert(statement):
                 self._stopped = True
 
@@ -100,6 +107,16 @@ class _Scan:
                 self.leading.append(top)
             else:
                 self._stopped = True  # some packages set variables for torch when they are imported
+
+
+def _first_import(statement: ast.Try) -> str | None:
+    """The package that a `try: import ...` depends on."""
+    first = statement.body[0]
+    if isinstance(first, ast.Import):
+        name = first.names[0].name
+    else:
+        name = (first.module or "") if isinstance(first, ast.ImportFrom) and not first.level else ""
+    return name.partition(".")[0] if statement.handlers and name != "__main__" else None
 
 
 def _is_inert(statement: ast.stmt) -> bool:

@@ -81,7 +81,7 @@ class Reader:
             value = site = CallSite(decode_stack(entry["stack"]), entry["label"], decode_stack(entry["origin"]))
             self.user_files.update(frame.file for frame in site.stack + site.origin if not frame.library)
         elif kind == "exception":
-            value = Raised(entry["type"], entry["message"], decode_stack(entry["stack"]))
+            value = Raised(entry["type"], entry["message"], *map(decode_stack, (entry["stack"], entry["origin"])))
         elif kind == "operation":
             name, members, incarnation, backend = entry["group"]
             group = Group(str(name), tuple(map(int, members)), int(incarnation), str(backend))
@@ -99,6 +99,7 @@ class Reader:
             )
             call.state, call.handling = State.CALLED, self._handling.pop(thread, None)
             call.forwards, log.forwards = log.forwards, 0
+            call.loaders, log.loaders = log.loaders, 0
             log.used.add(call.group.backend)
             history.add(call)
             self._calls[number] = call
@@ -108,6 +109,8 @@ class Reader:
             self._follow_up(record, self._calls.get(index), history, log)
         elif kind == records.FORWARD:
             log.forwards += 1
+        elif kind == records.LOADER:
+            log.loaders += 1
         elif kind == records.STEP:
             self._step = count
         elif kind == records.EPOCH:

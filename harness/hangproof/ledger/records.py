@@ -36,6 +36,7 @@ HANDLING = 11  # detail: the exception in flight during the thread's next call
 FAILED = 12  # detail: the exception that ended the user's code
 EXITING = 13
 TAKEN = 14  # detail: an operation. index: slots taken in its group. Repeated so that a wrap loses no count
+LOADER = 15  # a pass over a DataLoader starts
 
 
 def decode_stack(frames: list[list[Any]]) -> Stack:

@@ -14,6 +14,7 @@ from hangproof.model.source import Sources
 
 # The judge can trace a hang back this many collectives. Older ones that matched are dropped.
 KEPT_CALLS = 5000
+LONG_TIMEOUT = 60.0
 MESSAGE_OPS = frozenset({"send", "recv"})
 FORMING_OPS = frozenset({"init_process_group", "new_group"})
 STORE_WAIT = "store.wait"
@@ -61,6 +62,7 @@ class Raised(NamedTuple):
     type: str
     message: str
     stack: Stack
+    origin: Stack = ()  # the user's code that a framework objected to, where that is not on the stack
     time: float = 0.0
 
 
@@ -84,6 +86,7 @@ class Call:
     step: int = 0  # optimizer steps finished before it
     epoch: int = UNKNOWN
     forwards: int = 0  # DDP training forwards since the rank's previous call
+    loaders: int = 0  # passes over a DataLoader that began since then
     handling: Raised | None = None  # the exception in flight, in an `except` or a `finally`
     state: State = State.ACCEPTED
     partner: Call | None = field(default=None, repr=False)  # the other end of a message
@@ -97,6 +100,12 @@ class Call:
         return self.operation.group
 
     @property
+    def own_count(self) -> int:
+        """This rank's share of a gather or a scatter, which is recorded whole."""
+        parts = len(self.group.members) if self.op in ("all_gather", "reduce_scatter") else 0
+        return self.count // parts if parts and self.count % parts == 0 else self.count
+
+    @property
     def takes_slot(self) -> bool:
         return self.op not in MESSAGE_OPS and self.op != STORE_WAIT and bool(self.group.members)
 
@@ -106,6 +115,11 @@ class Wait(NamedTuple):
     site: CallSite
     timeout: float  # seconds until it raises by itself
     other_threads: int = 0  # threads of the rank that might still make a call
+
+    @property
+    def is_blocking(self) -> bool:
+        """A job may rely on a shorter timeout, and catch it."""
+        return self.timeout >= LONG_TIMEOUT
 
 
 class ThreadStack(NamedTuple):
@@ -122,6 +136,7 @@ class RankLog:
     records: int = 0
     collectives: int = 0
     forwards: int = 0  # since its last call
+    loaders: int = 0
     formed: set[str] = field(default_factory=set)  # backends of the groups that it joined
     used: set[str] = field(default_factory=set)  # backends that it made calls on
     failure: Raised | None = None  # what ended the user's code, SystemExit included

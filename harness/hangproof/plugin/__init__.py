@@ -1,4 +1,7 @@
-"""pytest's entry point. Every project loads it, so the rest is imported only for a marked test."""
+"""pytest's entry point. Every project loads it, so the rest is imported only for a marked test.
+
+PYTEST_DONT_REWRITE: a rank has imported it before pytest starts.
+"""
 
 from __future__ import annotations
 

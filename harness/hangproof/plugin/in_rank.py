@@ -50,6 +50,7 @@ _OPTIONS = {
     "tx": [],
     "cov_source": [],
 }
+blank_configs: list[pytest.Config] = []  # made before the fork
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def run_test(request: Request) -> None:
     start_in = os.getcwd()
     os.chdir(request.invocation_dir)
     with measuring.coverage(request.coverage, request.nodeid), contextlib.ExitStack() as cleanup:
-        config = get_config(list(request.args))
+        config = _new_config(request)
         cleanup.callback(config._ensure_unconfigure)
         config.pluginmanager.register(rank_plugin, RANK_PLUGIN)
         config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
@@ -86,6 +87,15 @@ def run_test(request: Request) -> None:
         config.hook.pytest_runtest_protocol(item=item, nextitem=None)
     if rank_plugin.failed:
         sys.exit(1)
+
+
+def _new_config(request: Request) -> pytest.Config:
+    # A blank one has every built-in plugin, and `-p no:NAME` can block any of them.
+    if not blank_configs or any(arg.startswith("-p") for arg in request.args):
+        return get_config(list(request.args))
+    config = blank_configs.pop()
+    config.invocation_params = pytest.Config.InvocationParams(args=request.args, plugins=None, dir=Path.cwd())
+    return config
 
 
 @contextlib.contextmanager

@@ -47,7 +47,6 @@ def take_over(item: pytest.Item) -> None:
 
 
 def _launch(item: pytest.Item) -> None:
-    __tracebackhide__ = True
     config = item.config
 
     if config.getoption("setuponly", False):
@@ -83,7 +82,6 @@ def _launch(item: pytest.Item) -> None:
 
 
 def _conclude(item: pytest.Item) -> None:
-    __tracebackhide__ = True
     results = item.stash[_RESULTS]
     verdict = results.verdict
     if results.deciding():

@@ -1,9 +1,31 @@
-"""Imported by fork servers that run tests, so that no rank pays for importing pytest."""
+"""Imported by fork servers that run tests, so that no rank pays for setting pytest up. No user code runs."""
 
+from __future__ import annotations
+
+import contextlib
 import importlib
+import sys
 
-from _pytest.config import default_plugins
+from _pytest.config import get_config
 
-for name in default_plugins:
-    importlib.import_module(f"_pytest.{name}")
-importlib.import_module("hangproof.plugin.in_rank")
+from hangproof.plugin import in_rank
+
+# Plugins whose imports have no effects, and whose asserts nobody needs rewritten.
+_PLUGINS = (
+    "pytest_timeout",
+    "pytest_cov.plugin",
+    "xdist.plugin",
+    "xdist.looponfail",
+    "xdist.newhooks",
+    "_hypothesis_pytestplugin",
+)
+
+_before = set(sys.modules)
+for _name in _PLUGINS:
+    with contextlib.suppress(ImportError):
+        importlib.import_module(_name)
+for _name in set(sys.modules) - _before:
+    if _name.startswith(("pytest_", "xdist", "_hypothesis")):  # or pytest warns that it came too late
+        sys.modules[_name].__doc__ = f"{sys.modules[_name].__doc__}\nPYTEST_DONT_REWRITE"
+
+in_rank.blank_configs.append(get_config())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import Reducer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
 
 from hangproof.ledger import records
 from hangproof.rank import recorder as recording
@@ -15,14 +16,19 @@ from hangproof.rank.patching import wrap
 
 
 def install() -> None:
-    wrap(Reducer, "prepare_for_forward", _forward)  # only for passes whose gradients will be reduced
+    wrap(Reducer, "prepare_for_forward", _marks(records.FORWARD))  # only if its gradients will be reduced
+    wrap(DataLoader, "__iter__", _marks(records.LOADER))
     register_optimizer_step_post_hook(_stepped)
 
 
-def _forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if recording.active:
-        recording.active.note(records.FORWARD)
-    return original(*args, **kwargs)
+def _marks(kind: int) -> Callable[..., Any]:
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if recording.active:
+            recording.active.note(kind)
+        return original(*args, **kwargs)
+
+    return around
 
 
 def _stepped(optimizer: Any, args: Any, kwargs: Any) -> None:

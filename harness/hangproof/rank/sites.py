@@ -18,6 +18,7 @@ class Sites:
         self._ids: dict[tuple[object, ...], int] = {}
         self._stacks: dict[int, Stack] = {0: ()}
         self._codes: dict[int, CodeType] = {}  # kept alive, so that the ids in the keys stay theirs
+        self._blamed = (0, 0)
         self._exceptions: dict[tuple[str, Stack], int] = {}
 
     def at(self, top: FrameType | None, label: str = "", origin: int = 0) -> int:
@@ -43,6 +44,7 @@ class Sites:
         return self._ids[key]
 
     def of_exception(self, error: BaseException) -> int:
+        origin = self._blamed[1] if self._blamed[0] == id(error) else 0
         name, stack = type(error).__name__, _unwound(error.__traceback__)
         if (name, stack) not in self._exceptions:
             try:
@@ -50,9 +52,14 @@ class Sites:
             except Exception:
                 message = ""
             self._exceptions[name, stack] = self._writer.define(
-                "exception", type=name, message=message, stack=stack
+                "exception", type=name, message=message, stack=stack, origin=self._stacks[origin]
             )
         return self._exceptions[name, stack]
+
+    def blame(self, error: BaseException, origin: int) -> None:
+        """Tie an exception that a framework raised to the user's line behind it."""
+        if origin and all(frame.library for frame in _unwound(error.__traceback__)):
+            self._blamed = (id(error), origin)
 
     def _walk(self, frame: FrameType | None) -> Stack:
         frames: list[Frame] = []

@@ -66,7 +66,7 @@ def _cell(history: History, rank: int, slot: Slot, locate: Callable[[Call], str]
 def _arguments(call: Call, rivals: list[Call]) -> str:
     """Only those on which the ranks disagree."""
     shown: list[Callable[[Call], object]] = [
-        lambda c: "" if c.count == UNKNOWN or c.op in FORMING_OPS else c.count,
+        lambda c: "" if c.count == UNKNOWN or c.op in FORMING_OPS else c.own_count,
         lambda c: c.operation.dtype,
         lambda c: c.operation.reduce_op,
         lambda c: f"root {c.operation.peer}",
@@ -80,7 +80,7 @@ def _call_json(call: Call) -> dict[str, Any]:
     return {
         "rank": call.rank,
         "op": call.op,
-        "elements": None if call.count == UNKNOWN else call.count,
+        "elements": None if call.count == UNKNOWN else call.own_count,
         "dtype": operation.dtype or None,
         "reduce_op": operation.reduce_op or None,
         "root": None if operation.peer == UNKNOWN else operation.peer,

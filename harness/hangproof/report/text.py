@@ -21,8 +21,9 @@ _MAX_MESSAGE_LINES = 12
 
 
 class TextReport:
-    def __init__(self, history: History, cwd: str, hidden_name: Callable[[Stack], str]) -> None:
-        self._history, self._cwd, self._hidden_name = history, cwd, hidden_name
+    def __init__(self, history: History, cwd: str, own_doing: Callable[[Stack], str]) -> None:
+        """`own_doing` names a call that a framework made by itself, where the user's line says nothing."""
+        self._history, self._cwd, self._own_doing = history, cwd, own_doing
 
     def render(self, diagnosis: Diagnosis, full_report: str) -> str:
         sections = [
@@ -95,7 +96,8 @@ class TextReport:
     def _locate(self, call: Call) -> str:
         frame = innermost_user_frame(call.site.stack)
         line = f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
-        return ", ".join(filter(None, [self._hidden_name(call.site.stack), call.site.label, line]))
+        place = self._own_doing(call.site.stack) or line
+        return f"{place} {call.site.label!r}" if call.site.label else place
 
     def _name(self, frame: Frame) -> str:
         return f"{self._short(frame.file)}:{frame.line} in {frame.function}"

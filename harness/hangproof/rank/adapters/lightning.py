@@ -32,6 +32,7 @@ def _patch(package: ModuleType) -> None:
     wrap(find("callbacks", "ModelCheckpoint"), "_save_topk_checkpoint", _monitor)
     wrap(find("callbacks", "EarlyStopping"), "_run_early_stopping_check", _monitor)
     wrap(find("strategies", "Strategy"), "backward", _backward)
+    wrap(find("loops.optimization.automatic", "_AutomaticOptimization"), "_training_step", _step_result)
     wrap(find("loops.fit_loop", "_FitLoop"), "on_advance_start", _epoch)
 
 
@@ -40,11 +41,14 @@ def _attributed(label: str, origin: int) -> Iterator[None]:
     if recording.active is None:
         yield
         return
-    thread = recording.active.thread
+    thread, sites = recording.active.thread, recording.active.sites
     before = thread.label, thread.origin
     thread.label, thread.origin = label, origin
     try:
         yield
+    except Exception as error:
+        sites.blame(error, origin)
+        raise
     finally:
         thread.label, thread.origin = before
 
@@ -75,19 +79,33 @@ def _monitor(original: Callable[..., Any], callback: Any, *args: Any, **kwargs: 
 
 
 def _backward(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
-    """With automatic optimization, what `training_step` returns decides whether backward runs."""
+    """With automatic optimization, what `training_step` returns decides what backward reduces."""
     __tracebackhide__ = True
-    origin = 0
-    module = getattr(strategy, "lightning_module", None)
+    with _attributed("", _training_step_of(strategy)):
+        return original(strategy, *args, **kwargs)
+
+
+def _step_result(original: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lightning rejects what `training_step` returned only after that frame has gone."""
+    __tracebackhide__ = True
+    try:
+        return original(loop, *args, **kwargs)
+    except Exception as error:
+        if recording.active:
+            recording.active.sites.blame(error, _training_step_of(getattr(loop, "trainer", None)))
+        raise
+
+
+def _training_step_of(owner: object) -> int:
+    module = getattr(owner, "lightning_module", None)
     if recording.active and module is not None and getattr(module, "automatic_optimization", False):
         try:
             code = getattr(inspect.unwrap(type(module).training_step), "__code__", None)
             if code and not frame_at(code.co_filename, 0, "").library:
-                origin = recording.active.sites.at_definition(code)
+                return recording.active.sites.at_definition(code)
         except Exception as error:
             recording.give_up(error)
-    with _attributed("", origin):
-        return original(strategy, *args, **kwargs)
+    return 0
 
 
 def _epoch(original: Callable[..., Any], loop: Any) -> Any:

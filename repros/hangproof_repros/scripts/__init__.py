@@ -1,0 +1,1 @@
+"""Plain scripts. Each runs under torchrun without hangproof, and takes `--fixed`."""

@@ -1,0 +1,71 @@
+"""Each bug gets its cause, rank and line; each fix passes and shows its work."""
+
+import pytest
+import torch
+
+import hangproof
+from hangproof.launch.devices import nccl_shortfall
+from hangproof_repros.catalogue import SCENARIOS
+
+
+def launches():
+    for nproc in (2, 4):
+        yield pytest.param("gloo", nproc, id=f"gloo-{nproc}ranks")
+        shortfall = nccl_shortfall(nproc)
+        marks = [pytest.mark.multigpu, pytest.mark.skipif(bool(shortfall), reason=shortfall or "")]
+        yield pytest.param("nccl", nproc, id=f"nccl-{nproc}ranks", marks=marks)
+
+
+def load(path):
+    return torch.load(path, map_location="cpu", weights_only=False)
+
+
+def saved_epochs(folder):
+    return {path.name: load(path)["epoch"] for path in (folder / "checkpoints").iterdir()}
+
+
+def last_epoch_saved(folder):
+    return (folder / "epoch-2.pt").exists()
+
+
+def scores_agree(folder):
+    scores = [load(path) for path in folder.glob("scores-*.pt")]
+    return len(scores) == len(list(folder.glob("weights-*.pt"))) and all(s == scores[0] for s in scores)
+
+
+# What is on disk afterwards, by scenario and whether it was fixed.
+WORK = {
+    ("monitor_stock_checkpoint", True): lambda folder: list(saved_epochs(folder).values()) == [1],
+    ("monitor_hand_written", True): lambda folder: saved_epochs(folder) == {"best.ckpt": 1},
+    ("monitor_wrong_best", True): lambda folder: saved_epochs(folder) == {"best.ckpt": 1},
+    ("monitor_wrong_best", False): lambda folder: saved_epochs(folder) == {"best.ckpt": 0},
+    ("checkpoint_save_rank_zero", True): lambda folder: saved_epochs(folder) == {"last.ckpt": 2},
+    ("fit_then_test", True): scores_agree,
+    ("uneven_sampler", True): last_epoch_saved,
+    ("uneven_sampler", False): lambda folder: (folder / "epoch-1.pt").exists() and not last_epoch_saved(folder),
+}
+
+
+@pytest.mark.parametrize("fixed", [False, True], ids=["bug", "fix"])
+@pytest.mark.parametrize(("backend", "nproc"), list(launches()))
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
+def test_scenario(scenario, backend, nproc, fixed, tmp_path):
+    if reason := scenario.unavailable():
+        pytest.skip(reason)
+    verdict = hangproof.run(
+        scenario.script,
+        nproc,
+        args=["--fixed"] if fixed else [],
+        backend=backend,
+        stall=scenario.stall if scenario.stall and not fixed else 60,
+        cwd=tmp_path,
+        out=tmp_path / "run",
+        check=False,
+    )
+    assert scenario.surprise(verdict, fixed) is None, verdict.report
+    if (scenario.name, fixed) in WORK:
+        assert WORK[scenario.name, fixed](tmp_path)
+    if fixed:
+        first, *others = (load(tmp_path / f"weights-{rank}.pt") for rank in range(nproc))
+        for weights in others:
+            torch.testing.assert_close(weights, first, rtol=0, atol=0)
