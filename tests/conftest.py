@@ -1,7 +1,7 @@
 import pytest
-from support import PRELUDE, write_job
 
 import hangproof
+from support import PRELUDE, write_job
 
 
 @pytest.fixture
@@ -10,6 +10,8 @@ def run_job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(body, nproc=2, prelude=PRELUDE, **options):
-        return hangproof.run(write_job(tmp_path, body, prelude), nproc, check=False, **{"timeout": 90, **options})
+        return hangproof.run(
+            write_job(tmp_path, body, prelude), nproc, check=False, **{"timeout": 90, **options}
+        )
 
     return run

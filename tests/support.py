@@ -27,7 +27,9 @@ def write_job(folder, body, prelude=PRELUDE, name="job.py"):
 
 
 def marked_lines(path):
-    return [n for n, line in enumerate(Path(path).read_text().splitlines(), start=1) if line.endswith("# here")]
+    return [
+        n for n, line in enumerate(Path(path).read_text().splitlines(), start=1) if line.endswith("# here")
+    ]
 
 
 def command(*args, cwd, **options):

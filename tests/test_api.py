@@ -4,9 +4,9 @@ import inspect
 import pickle
 
 import pytest
-from support import write_job
 
 import hangproof
+from support import write_job
 
 HANG = "dist.broadcast(x, src=rank)\n"
 
@@ -17,7 +17,15 @@ def working_folder(tmp_path, monkeypatch):
 
 
 def test_the_public_api_is_pinned():
-    assert hangproof.__all__ == ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verdict", "run"]
+    assert hangproof.__all__ == [
+        "DistEnv",
+        "HangproofError",
+        "JobFailed",
+        "Site",
+        "UsageError",
+        "Verdict",
+        "run",
+    ]
     assert all(getattr(hangproof, name) for name in hangproof.__all__)
     assert " ".join(inspect.signature(hangproof.run).parameters) == (
         "target nproc args backend start timeout stall env cwd out expect check"

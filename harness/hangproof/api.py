@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import pickle
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ def unexpected(verdict: Verdict, expect: str | None) -> str:
 def describe_function(function: Callable[..., object], args: Sequence[Any]) -> Function:
     module, qualname = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
     try:
-        importable = reduce(getattr, qualname.split("."), sys.modules[module]) == function
+        importable = operator.attrgetter(qualname)(sys.modules[module]) == function
     except (KeyError, AttributeError):
         importable = False
     file = getattr(sys.modules.get(module), "__file__", None)

@@ -48,12 +48,20 @@ def run_job(
                 archive.describe(folder, world_size=job.nproc, backend=job.backend)
                 ranks.start(reused, received)
                 start = "fork" if ranks.forked else "spawn"
-                archive.describe(folder, world_size=job.nproc, backend=job.backend, start=start, hash_seeds=ranks.hash_seeds)
+                archive.describe(
+                    folder,
+                    world_size=job.nproc,
+                    backend=job.backend,
+                    start=start,
+                    hash_seeds=ranks.hash_seeds,
+                )
                 supervisor = Supervisor(ranks, record, received)
                 ending = supervisor.watch(job.limits)
                 supervisor.take_stacks(ending)
                 verdict = conclude(supervisor.referee, ending, job.backend, folder.path)
-                rank_signal = next((log.signals[0] for log in record.history.ranks.values() if log.signals), 0)
+                rank_signal = next(
+                    (log.signals[0] for log in record.history.ranks.values() if log.signals), 0
+                )
                 with _kept_if_possible():
                     archive.store_ending(folder, record, ending)
                 supervisor.ask_to_stop(ending)

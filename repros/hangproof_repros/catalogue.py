@@ -44,7 +44,11 @@ class Scenario:
 
     def unavailable(self) -> str | None:
         installed = any(importlib.util.find_spec(name) for name in ("pytorch_lightning", "lightning"))
-        return "needs Lightning: pip install pytorch-lightning" if self.needs_lightning and not installed else None
+        return (
+            "needs Lightning: pip install pytorch-lightning"
+            if self.needs_lightning and not installed
+            else None
+        )
 
     def surprise(self, verdict: Verdict, fixed: bool) -> str | None:
         """How the verdict differs from the expected one, if it does."""

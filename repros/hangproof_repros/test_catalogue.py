@@ -42,7 +42,9 @@ WORK = {
     ("checkpoint_save_rank_zero", True): lambda folder: saved_epochs(folder) == {"last.ckpt": 2},
     ("fit_then_test", True): scores_agree,
     ("uneven_sampler", True): last_epoch_saved,
-    ("uneven_sampler", False): lambda folder: (folder / "epoch-1.pt").exists() and not last_epoch_saved(folder),
+    ("uneven_sampler", False): lambda folder: (
+        (folder / "epoch-1.pt").exists() and not last_epoch_saved(folder)
+    ),
 }
 
 

@@ -51,7 +51,9 @@ def main_thread_states(pids):
     return [(field[0], field[11], field[12]) for field in fields]
 
 
-@pytest.mark.parametrize("scenario", [s for s in SCENARIOS if "hang" in s.outcomes and s.cause], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "scenario", [s for s in SCENARIOS if "hang" in s.outcomes and s.cause], ids=lambda s: s.name
+)
 def test_the_bug_blocks(scenario, tmp_path):
     with torchrun(scenario, tmp_path) as launcher:
         before, since = None, time.monotonic()

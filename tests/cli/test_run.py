@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+
 from support import HANGPROOF, command, processes_in, write_job
 
 HANG = "if rank == 0:\n    dist.all_reduce(x)\ndist.barrier()\n"
@@ -30,7 +31,12 @@ def test_a_hang_in_the_terminal_and_in_report_json(tmp_path):
         "  Full report: out/run-0001/report.json\n"
     )
     report = json.loads((tmp_path / "out/report.json").read_text())
-    assert report["sites"][0] == {"rank": 0, "file": str(tmp_path / "job.py"), "line": 10, "function": "<module>"}
+    assert report["sites"][0] == {
+        "rank": 0,
+        "file": str(tmp_path / "job.py"),
+        "line": 10,
+        "function": "<module>",
+    }
     assert [call["op"] for call in report["first_divergence"]["calls"]] == ["all_reduce", "barrier"]
     expected = {
         "format": 1,
@@ -54,7 +60,11 @@ def test_a_second_run_keeps_apart_from_the_first_and_from_other_files(tmp_path):
     done = command("run", "--out", "out", write_job(tmp_path, "dist.barrier()\n"), cwd=tmp_path)
     assert done.returncode == 0
     reports = ("report.json", "run-0001/report.json", "run-0002/report.json")
-    assert [json.loads((tmp_path / "out" / name).read_text())["outcome"] for name in reports] == ["pass", "hang", "pass"]
+    assert [json.loads((tmp_path / "out" / name).read_text())["outcome"] for name in reports] == [
+        "pass",
+        "hang",
+        "pass",
+    ]
     assert (tmp_path / "out/notes.txt").read_text() == "mine"
 
 
@@ -67,7 +77,9 @@ def test_output_is_streamed_while_the_job_runs_and_kept_per_rank(tmp_path):
         dist.barrier()
     """
     argv = [*HANGPROOF, "run", write_job(tmp_path, body)]
-    with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as supervisor:
+    with subprocess.Popen(
+        argv, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as supervisor:
         assert {supervisor.stdout.readline() for _ in range(2)} == {b"rank 0 \xff\n", b"rank 1 \xff\n"}
         supervisor.stdout.close()  # as `| head` would
         (tmp_path / "seen").touch()
@@ -143,7 +155,15 @@ def test_the_command_does_not_import_torch():
 def test_repros_prints_a_bug_beside_its_fix(tmp_path):
     done = command("repros", "uneven", cwd=tmp_path)
     assert done.returncode == 0, done.stdout
-    assert done.stdout.splitlines()[1].split() == ["uneven_sampler", "hang", "uneven-steps", "rank", "1", "50", "pass"]
+    assert done.stdout.splitlines()[1].split() == [
+        "uneven_sampler",
+        "hang",
+        "uneven-steps",
+        "rank",
+        "1",
+        "50",
+        "pass",
+    ]
 
 
 def test_repros_fails_on_an_unexpected_result(tmp_path):

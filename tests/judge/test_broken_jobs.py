@@ -1,6 +1,7 @@
 """Real gloo jobs with a bug. The line that ends in `# here` must come first in `sites`."""
 
 import pytest
+
 from support import marked_lines
 
 TRAINING = """
@@ -174,7 +175,7 @@ for group in (a, b) if rank == 0 else (b, a):
     dist.all_reduce(x, group=group)  # here
 """, "different-collectives", [0, 1]),
     case("roots", "dist.broadcast(x, src=rank)  # here\n", "argument-mismatch", [0, 1]),
-    case("sizes", "dist.all_reduce(torch.ones(5 if rank == 3 else 4))  # here\n", "argument-mismatch", [3], 4, "desync"),
+    case("sizes", "dist.all_reduce(torch.ones(4 + rank // 3))  # here\n", "argument-mismatch", [3], 4, "desync"),
     case("dtypes", "dist.all_reduce(x.int() if rank else x)  # here\n", "argument-mismatch", [0, 1], 2, "desync"),
     case("reduce ops", """
 dist.all_reduce(x, op=dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)  # here
@@ -294,7 +295,9 @@ for reduce in (loss, samples) if rank == 0 else (samples, loss):
 
 
 def assert_diagnosed(verdict, outcome, cause, culprits):
-    assert (verdict.outcome, verdict.cause, verdict.culprit_ranks) == (outcome, cause, culprits), verdict.report
+    assert (verdict.outcome, verdict.cause, verdict.culprit_ranks) == (outcome, cause, culprits), (
+        verdict.report
+    )
     assert verdict.sites[0].line in marked_lines(verdict.sites[0].file), verdict.report
 
 

@@ -2,9 +2,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import marked_lines
 
 import hangproof
+from support import marked_lines
 
 
 @pytest.mark.parametrize("nproc", [2, 4])
@@ -70,7 +70,11 @@ def test_a_late_rank_is_blamed_for_its_peers_timeout(run_job):
 
 def test_ranks_that_form_no_group_do_not_pass(run_job):
     verdict = run_job("print(torch.ones(1))\n", prelude="import torch\n")
-    assert (verdict.outcome, verdict.cause, verdict.exit_codes) == ("inconclusive", "no-process-group", [0, 0])
+    assert (verdict.outcome, verdict.cause, verdict.exit_codes) == (
+        "inconclusive",
+        "no-process-group",
+        [0, 0],
+    )
 
 
 def test_ranks_that_each_form_their_own_group_do_not_pass(run_job):
@@ -86,7 +90,12 @@ def test_a_rank_that_never_joins_is_named(run_job):
 
 def test_one_rank_passes(run_job):
     verdict = run_job("dist.all_reduce(x)\n", 1, backend="gloo")
-    assert (verdict.outcome, verdict.world_size, verdict.backend, verdict.collectives) == ("pass", 1, "gloo", 1)
+    assert (verdict.outcome, verdict.world_size, verdict.backend, verdict.collectives) == (
+        "pass",
+        1,
+        "gloo",
+        1,
+    )
 
 
 def test_ranks_that_renumber_themselves_are_not_judged(run_job):

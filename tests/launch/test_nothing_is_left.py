@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import HANGPROOF, is_alive, processes_in, wait_until, write_job
 
 from hangproof.launch import processes
+from support import HANGPROOF, is_alive, processes_in, wait_until, write_job
 
 UNRULY = """
 import signal, subprocess
@@ -35,14 +35,17 @@ def start(tmp_path):
 
     def launch(body, ready=lambda: len(pids(tmp_path)) == 6):
         argv = [*HANGPROOF, "run", "--out", "out", write_job(tmp_path, body)]
-        started.append(subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True))
+        started.append(
+            subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True)
+        )
         wait_until(ready)
         return started[-1]
 
     yield launch
     for supervisor in started:
         supervisor.kill()
-        supervisor.communicate()
+        supervisor.wait()
+        supervisor.stderr.close()
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import command, write_job
 
 import hangproof
+from support import command, write_job
 
 PROBE = """
 import json, multiprocessing, signal, threading
@@ -46,7 +46,9 @@ def test_a_rank_sees_what_it_would_under_torchrun(tmp_path, monkeypatch, target)
     args = [*target, "--out", "é x", "-n", "5"]
     monkeypatch.setenv("PROBE", "torchrun")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*torchrun, *target[:-1], "--", *args[len(target) - 1 :]], cwd=tmp_path, check=True, input=b"")
+    subprocess.run(
+        [*torchrun, *target[:-1], "--", *args[len(target) - 1 :]], cwd=tmp_path, check=True, input=b""
+    )
     for start in ("fork", "spawn"):
         monkeypatch.setenv("PROBE", start)
         done = command("run", "--start", start, *args, cwd=tmp_path, input="")
@@ -70,7 +72,9 @@ def test_ranks_order_sets_differently_and_the_seeds_replay(run_job):
     first = run_job(body)
     assert len(set(outputs(first))) == 2
     seeds = json.loads((Path(first.run_dir) / "run.json").read_text())["hash_seeds"]
-    assert outputs(run_job(body, env={"HANGPROOF_HASH_SEEDS": ",".join(seeds)}, start="spawn")) == outputs(first)
+    assert outputs(run_job(body, env={"HANGPROOF_HASH_SEEDS": ",".join(seeds)}, start="spawn")) == outputs(
+        first
+    )
 
 
 def test_no_random_state_is_shared_between_ranks_or_runs(run_job):
@@ -108,7 +112,10 @@ def test_variables_passed_in_env_take_effect(run_job):
 def test_a_module_that_shadows_the_standard_library_still_breaks_torch(run_job, tmp_path):
     (tmp_path / "random.py").write_text("raise ImportError('this is not the real one')\n")
     verdict = run_job("")
-    assert (verdict.outcome, verdict.summary) == ("crash", "ranks 0 and 1 raised ImportError: this is not the real one")
+    assert (verdict.outcome, verdict.summary) == (
+        "crash",
+        "ranks 0 and 1 raised ImportError: this is not the real one",
+    )
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -139,7 +146,9 @@ def test_exit_does_all_that_the_interpreter_would(run_job, tmp_path, start):
     """
     verdict = run_job(body, start=start)
     assert verdict.outcome == "pass", verdict.report
-    assert {(tmp_path / name).read_text() for name in ("thread", "atexit", "unclosed", "destructor")} == {"ran"}
+    assert {(tmp_path / name).read_text() for name in ("thread", "atexit", "unclosed", "destructor")} == {
+        "ran"
+    }
     assert gzip.decompress((tmp_path / "archive.gz").read_bytes()) == b"ran"
     assert not list(tmp_path.glob("scratch*"))
     assert outputs(verdict)[0] == "from C"
@@ -194,5 +203,7 @@ def test_a_function_of_the_main_script_runs(tmp_path):
         if __name__ == "__main__":
             print(hangproof.run(work, args=[Options(7)]).outcome)
     """
-    done = subprocess.run([sys.executable, write_job(tmp_path, body, "")], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, write_job(tmp_path, body, "")], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.stdout == "size 7\nsize 7\npass\n", done.stderr

@@ -7,6 +7,7 @@ import sys
 import xml.etree.ElementTree as ET
 
 import pytest
+
 from support import processes_in, wait_until
 
 IMPORTS = "import os, time, warnings, pytest, torch, torch.distributed as dist\n"
@@ -138,7 +139,9 @@ def test_failures_read_as_usual_and_the_run_goes_on(project):
     assert list(cases) == ["test_assert", "test_hang", "test_after"]
     assert "HANG (certain)" in cases["test_hang"].find("failure").text
     assert [p.attrib for p in cases["test_assert"].iter("property")] == [{"name": "batch", "value": "8"}]
-    kept = [json.loads(path.read_text()) for path in sorted(pytester.path.glob(".hangproof/runs/*/report.json"))]
+    kept = [
+        json.loads(path.read_text()) for path in sorted(pytester.path.glob(".hangproof/runs/*/report.json"))
+    ]
     assert [report["outcome"] for report in kept] == ["crash", "hang"]
 
     again = pytester.runpytest_subprocess("--lf", "-x", "-k", "hang or after")
@@ -252,7 +255,9 @@ def test_from_ranks_mark():
     time.sleep(1.5)
 """).runpytest_subprocess("--timeout=1", f"--timeout-method={method}")
     result.assert_outcomes(failed=2, passed=1)
-    result.stdout.fnmatch_lines(["TIMEOUT (not certain)*limit of 1 s", "TIMEOUT (not certain)*limit of 0.5 s"])
+    result.stdout.fnmatch_lines(
+        ["TIMEOUT (not certain)*limit of 1 s", "TIMEOUT (not certain)*limit of 0.5 s"]
+    )
 
 
 @pytest.mark.parametrize("workers", [[], ["-n", "2", "--dist", "loadgroup"]], ids=["alone", "xdist"])
@@ -267,11 +272,15 @@ def test_roles(dist_env):
     library.role(dist_env.rank)
 """
     )
-    pytester.makepyfile(library="def role(rank):\n    if rank:\n        return 1\n    return 0\ndef unused():\n    pass")
+    pytester.makepyfile(
+        library="def role(rank):\n    if rank:\n        return 1\n    return 0\ndef unused():\n    pass"
+    )
     result = pytester.runpytest_subprocess("--cov=library", "--cov-report=json", *workers)
     result.assert_outcomes(failed=2, passed=2)
     result.stdout.fnmatch_lines(["Failed on rank 1 of 2."])
-    assert json.loads((pytester.path / "coverage.json").read_text())["files"]["library.py"]["missing_lines"] == [6]
+    assert json.loads((pytester.path / "coverage.json").read_text())["files"]["library.py"][
+        "missing_lines"
+    ] == [6]
 
 
 def test_unittest_classes_hypothesis_and_subtests(project):
@@ -318,7 +327,9 @@ def test_given(size):
     ],
 )
 def test_a_wrong_marker_fails_its_test_alone(pytester, arguments, message):
-    pytester.makepyfile(f"import pytest\n@pytest.mark.ranks({arguments})\ndef test_a(): ...\ndef test_b(): ...")
+    pytester.makepyfile(
+        f"import pytest\n@pytest.mark.ranks({arguments})\ndef test_a(): ...\ndef test_b(): ..."
+    )
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(errors=1, passed=1)
     result.stdout.fnmatch_lines([f"@pytest.mark.ranks: *{message}*"])
@@ -360,7 +371,9 @@ def test_stuck(dist_env, attempt):
     open(f"ready-{attempt}-{dist_env.rank}", "w").close()
     time.sleep(999)
 """)
-    with subprocess.Popen([sys.executable, "-m", "pytest"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+    with subprocess.Popen(
+        [sys.executable, "-m", "pytest"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as run:
         wait_until(lambda: len(list(pytester.path.glob("ready-*"))) == 2)
         run.send_signal(signal.SIGINT)
         assert b"in test_stuck" in run.communicate()[0]

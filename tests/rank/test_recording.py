@@ -29,7 +29,10 @@ def test_each_kind_of_call_with_its_arguments(run_job):
         with torch.inference_mode():
             dist.barrier()
     """)
-    seen = [(c.op, c.own_count, c.operation.dtype, c.operation.reduce_op, c.operation.peer) for c in calls_of(verdict)]
+    seen = [
+        (c.op, c.own_count, c.operation.dtype, c.operation.reduce_op, c.operation.peer)
+        for c in calls_of(verdict)
+    ]
     assert seen == [
         ("all_reduce", 4, "float64", "MAX", -1),
         ("broadcast", 4, "float32", "", 1),

@@ -22,7 +22,9 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="hangproof", description="Name the rank and the line that hang a PyTorch job.")
-    parser.add_argument("--version", action="version", version=f"hangproof {_version() if '--version' in argv else ''}")
+    parser.add_argument(
+        "--version", action="version", version=f"hangproof {_version() if '--version' in argv else ''}"
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     launch = commands.add_parser(
@@ -41,7 +43,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     _add_launch_options(catalogue)
     _add_limits(catalogue, timeout=DEFAULT_TIMEOUT, stall=None)
     catalogue.add_argument("-v", "--verbose", action="store_true", help="print each report too")
-    catalogue.add_argument("pattern", nargs="?", default="", metavar="PATTERN", help="part of a name, or a glob")
+    catalogue.add_argument(
+        "pattern", nargs="?", default="", metavar="PATTERN", help="part of a name, or a glob"
+    )
     catalogue.set_defaults(command=repros.repros)
 
     own, theirs = _split_at_module(argv)
@@ -62,7 +66,9 @@ def _split_at_module(argv: list[str]) -> tuple[list[str], list[str]]:
 def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", dest="nproc", type=int, default=2, metavar="N", help="number of ranks (default: 2)")
-    add("--backend", metavar="gloo|nccl", help="passed on as HANGPROOF_BACKEND; using another is inconclusive")
+    add(
+        "--backend", metavar="gloo|nccl", help="passed on as HANGPROOF_BACKEND; using another is inconclusive"
+    )
     add("--start", metavar="fork|spawn", help="default: fork, unless that could change what the script does")
 
 
@@ -71,9 +77,26 @@ def _add_limits(parser: argparse.ArgumentParser, timeout: float | None, stall: f
         return f" (default: {seconds:g})" if seconds else ""
 
     add = parser.add_argument
-    add("--timeout", type=float, default=timeout, metavar="S", help=f"end the job after S seconds{default(timeout)}")
-    add("--stall", type=float, default=stall, metavar="S", help=f"end it after S seconds without progress{default(stall)}")
-    add("--out", type=Path, metavar="DIR", help="where to keep the run and report.json (default: .hangproof/runs)")
+    add(
+        "--timeout",
+        type=float,
+        default=timeout,
+        metavar="S",
+        help=f"end the job after S seconds{default(timeout)}",
+    )
+    add(
+        "--stall",
+        type=float,
+        default=stall,
+        metavar="S",
+        help=f"end it after S seconds without progress{default(stall)}",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="where to keep the run and report.json (default: .hangproof/runs)",
+    )
 
 
 def _version() -> str:

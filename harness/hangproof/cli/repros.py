@@ -45,7 +45,9 @@ def repros(options: argparse.Namespace) -> int:
                     return 128 + result.signal
                 verdicts.append(result.verdict)
                 if surprise := scenario.surprise(result.verdict, fixed):
-                    surprises.append(f"{scenario.name}{' --fixed' * fixed}: {surprise}, but got\n{result.verdict}")
+                    surprises.append(
+                        f"{scenario.name}{' --fixed' * fixed}: {surprise}, but got\n{result.verdict}"
+                    )
             rows.append(_result_row(scenario, *verdicts))
         if not options.verbose:
             print(rows[-1], flush=True)
@@ -57,7 +59,9 @@ def repros(options: argparse.Namespace) -> int:
 
 
 def _job(scenario: catalogue.Scenario, options: argparse.Namespace, cwd: Path, fixed: bool) -> Job:
-    limits = Limits(options.timeout, scenario.stall or DEFAULT_STALL if options.stall is None else options.stall)
+    limits = Limits(
+        options.timeout, scenario.stall or DEFAULT_STALL if options.stall is None else options.stall
+    )
     script = Script(str(scenario.script), ("--fixed",) if fixed else ())
     return Job(script, options.nproc, options.backend or "gloo", options.start, limits, cwd=cwd)
 
@@ -67,15 +71,23 @@ def _run(scenario: catalogue.Scenario, options: argparse.Namespace, fixed: bool)
     with tempfile.TemporaryDirectory(prefix="hangproof-repro-") as scratch:
         result = flow.run_job(_job(scenario, options, Path(scratch), fixed), out, home=Path.cwd(), echo=False)
     if options.verbose:
-        script = os.path.relpath(scenario.script) if scenario.script.is_relative_to(Path.cwd()) else scenario.script
-        print(f"$ hangproof run -n {options.nproc} {script}{' --fixed' * fixed}\n{result.verdict}\n", flush=True)
+        script = (
+            os.path.relpath(scenario.script)
+            if scenario.script.is_relative_to(Path.cwd())
+            else scenario.script
+        )
+        print(
+            f"$ hangproof run -n {options.nproc} {script}{' --fixed' * fixed}\n{result.verdict}\n", flush=True
+        )
     return result
 
 
 def _result_row(scenario: catalogue.Scenario, bug: Verdict, fix: Verdict) -> str:
     cause = bug.cause or ("(only wrong numbers)" if scenario.cause is None else "-")
     culprit = name_ranks(bug.culprit_ranks) if bug.culprit_ranks else "-"
-    return _row(scenario.name, bug.outcome, cause, culprit, str(bug.sites[0].line) if bug.sites else "-", fix.outcome)
+    return _row(
+        scenario.name, bug.outcome, cause, culprit, str(bug.sites[0].line) if bug.sites else "-", fix.outcome
+    )
 
 
 def _row(*cells: str) -> str:

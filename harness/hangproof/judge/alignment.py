@@ -68,7 +68,9 @@ def detour(calls: Sequence[Call], other: Sequence[Call], at: int) -> int | None:
 def _is_stray(calls: Sequence[Call], other: Sequence[Call], at: int, other_sites: set[int]) -> bool:
     """A call that the peer never makes, after which the rank follows its peer one or more slots behind."""
     length = detour(calls, other, at)
-    return length is not None and all(call.site.identity not in other_sites for call in calls[at : at + length])
+    return length is not None and all(
+        call.site.identity not in other_sites for call in calls[at : at + length]
+    )
 
 
 def _are_roles(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:
@@ -98,7 +100,11 @@ def swap_at(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> 
         balance[one] += 1
         balance[other] -= 1
         if not any(balance.values()):
-            return [] if _take_turns(sources, [a[i] for i in positions], [b[i] for i in positions]) else positions
+            return (
+                []
+                if _take_turns(sources, [a[i] for i in positions], [b[i] for i in positions])
+                else positions
+            )
     return []
 
 

@@ -85,7 +85,9 @@ def assign(one: Camp, other: Camp) -> Blame:
 def even(cause: Cause, one: Camp, other: Camp) -> Blame:
     """Neither call is the odd one: blame the minority, or both."""
     fewer, more = sorted((one, other), key=lambda camp: (len(camp.ranks), camp.rank))
-    return Blame(cause, fewer.ranks if len(fewer.ranks) < len(more.ranks) else _everyone(one, other), fewer, more)
+    return Blame(
+        cause, fewer.ranks if len(fewer.ranks) < len(more.ranks) else _everyone(one, other), fewer, more
+    )
 
 
 def _everyone(one: Camp, other: Camp) -> tuple[int, ...]:
@@ -125,7 +127,9 @@ def _surplus(one: Camp, other: Camp) -> Camp | None:
 def _has_more_to_do(repeating: Camp, rest: Camp) -> bool:
     """A line that calls again may be one statement going on, as a backward pass does with each bucket."""
     guarded = paths.guard(rest.history.sources, rest.stack, repeating.stack)
-    return not guarded and repeating.always_went_on_to(repeating.call) and not rest.always_went_on_to(rest.call)
+    return (
+        not guarded and repeating.always_went_on_to(repeating.call) and not rest.always_went_on_to(rest.call)
+    )
 
 
 def _came_round(inside: Camp, after: Camp) -> bool:
@@ -189,4 +193,6 @@ def _ran_out_of_steps(callers: Camp, others: Camp) -> bool:
     if not call.forwards and not paths.starts_iteration(callers.stack, callers.previous):
         return False
     next_epoch = others.call is not None and others.call.epoch > call.epoch
-    return next_epoch or paths.leaves_loop(callers.history.sources, callers.stack, others.stack, callers.previous)
+    return next_epoch or paths.leaves_loop(
+        callers.history.sources, callers.stack, others.stack, callers.previous
+    )

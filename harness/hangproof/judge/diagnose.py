@@ -49,7 +49,11 @@ def _failed(referee: Referee, ending: Ending, complete: bool) -> Diagnosis | Non
     if own_faults:
         return failures.crash(own_faults)
     judged = complete and (ending.reason != "timeout" or bool(waiting.endless_waits(history)))
-    if judged and (brought_down or ending.reason != "exited") and (found := stuck.diagnose_waits(history, ending)):
+    if (
+        judged
+        and (brought_down or ending.reason != "exited")
+        and (found := stuck.diagnose_waits(history, ending))
+    ):
         return found
     if brought_down:
         return failures.crash(brought_down)
@@ -61,12 +65,16 @@ def _failed(referee: Referee, ending: Ending, complete: bool) -> Diagnosis | Non
 def _follows_a_failure(history: History, mismatch: Mismatch) -> bool:
     """A collective in a fixture's teardown or an exit handler, after the rank had already failed."""
     logs = [(history.ranks[call.rank], call) for call in (mismatch.one, mismatch.other)]
-    return any(log.failure and waiting.has_failed(log) and log.failure.time <= call.time for log, call in logs)
+    return any(
+        log.failure and waiting.has_failed(log) and log.failure.time <= call.time for log, call in logs
+    )
 
 
 def _mismatched(referee: Referee, mismatch: Mismatch) -> Diagnosis:
     history = referee.history
-    gone = dict.fromkeys(rank for rank, log in history.ranks.items() if log.gone and not waiting.has_failed(log))
+    gone = dict.fromkeys(
+        rank for rank, log in history.ranks.items() if log.gone and not waiting.has_failed(log)
+    )
     found = divergence.trace(history, mismatch.one, mismatch.other.rank, gone)
     aborted = any(waiting.has_failed(log) for log in history.ranks.values())
     hangs = mismatch.blocks or (referee.is_blocked_by(mismatch) and not aborted)
@@ -91,7 +99,9 @@ def _oversized(history: History) -> Diagnosis:
 def _timed_out(history: History, ending: Ending) -> Diagnosis:
     pending = waiting.pending_calls(history)
     waiters = {rank: call for rank, call in pending.items() if waiting.missing_ranks(history, call)}
-    late = {peer for call in waiters.values() for peer in waiting.missing_ranks(history, call)} - waiters.keys()
+    late = {
+        peer for call in waiters.values() for peer in waiting.missing_ranks(history, call)
+    } - waiters.keys()
     summary = f"the job was still running at its limit of {ending.seconds:g} s"
     if late:
         call = next(iter(waiters.values()))
@@ -137,8 +147,12 @@ def _loose_ends(history: History) -> list[str]:
     notes = []
     for log in history.ranks.values():
         notes += [f"rank {log.rank} handled {name_signal(number)} and went on" for number in log.signals]
-        never_waited = (c for c in log.calls if c.takes_slot and c.state == State.ACCEPTED and c.op not in FORMING_OPS)
+        never_waited = (
+            c for c in log.calls if c.takes_slot and c.state == State.ACCEPTED and c.op not in FORMING_OPS
+        )
         if call := next((call for call in never_waited if history.yet_to_call(call)), None):
             peers = name_ranks(history.yet_to_call(call))
-            notes.append(f"rank {log.rank} started a {call.op} that {peers} never called, and did not wait for it")
+            notes.append(
+                f"rank {log.rank} started a {call.op} that {peers} never called, and did not wait for it"
+            )
     return notes

@@ -31,7 +31,11 @@ def trace(history: History, call: Call, peer: int, instead: dict[int, Call | Non
     one = replace(one, detour=alignment.detour(a, b, at))
     other = replace(other, detour=alignment.detour(b, a, at))
     slot = Slot(call.group, a[at].index)
-    if at < len(b) and a[at].site.identity == b[at].site.identity and bool(one.exception) == bool(other.exception):
+    if (
+        at < len(b)
+        and a[at].site.identity == b[at].site.identity
+        and bool(one.exception) == bool(other.exception)
+    ):
         return Divergence(blame.even(Cause.ARGUMENT_MISMATCH, one, other), slot)
     found = blame.assign(one, other)
     if found.cause in (Cause.HIDDEN_EXCEPTION, Cause.SHARED_GROUP):
@@ -95,7 +99,8 @@ def _skipped_backward(found: Blame, a: list[Call], b: list[Call]) -> Divergence 
 def _trace_groups(history: History, call: Call, peer: int, instead: dict[int, Call | None]) -> Divergence:
     """Groups are named by counting, so every rank has to create every group, in one order."""
     created = {
-        rank: {c.group.name: c for c in log.calls if c.op == "new_group"} for rank, log in history.ranks.items()
+        rank: {c.group.name: c for c in log.calls if c.op == "new_group"}
+        for rank, log in history.ranks.items()
     }
     own, theirs = next(
         (

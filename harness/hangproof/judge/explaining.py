@@ -33,7 +33,11 @@ def explain(blame: Blame, slot: Slot | None, outcome: Outcome, certain: bool) ->
     assert call is not None
     hidden = _hidden(blame)
     fix = _FIXES[blame.cause]
-    if hidden and blame.cause in (Cause.EXTRA_COLLECTIVE, Cause.SKIPPED_COLLECTIVE, Cause.REORDERED_COLLECTIVES):
+    if hidden and blame.cause in (
+        Cause.EXTRA_COLLECTIVE,
+        Cause.SKIPPED_COLLECTIVE,
+        Cause.REORDERED_COLLECTIVES,
+    ):
         fix = (blame.cause == Cause.SKIPPED_COLLECTIVE and hidden.fix_if_skipped) or hidden.fix
     diagnosis = Diagnosis(
         outcome,
@@ -96,7 +100,9 @@ def _hidden(blame: Blame) -> frameworks.Hidden | None:
     stack = blame.callers.stack
     depth, by_line = paths.parting(stack, blame.others.stack or blame.callers.previous)
     in_user_code = depth < len(stack) and not stack[depth].library and (by_line or not blame.others.call)
-    entry = frameworks.entry_point(stack, depth) if in_user_code and blame.cause != Cause.UNEVEN_STEPS else None
+    entry = (
+        frameworks.entry_point(stack, depth) if in_user_code and blame.cause != Cause.UNEVEN_STEPS else None
+    )
     return entry or frameworks.hidden_call(stack)
 
 
@@ -119,12 +125,16 @@ def _summary(blame: Blame, call: Call, answer: Call | None) -> str:
         return f"{others} did not take part in the new_group({list(call.group.members)}) of {callers}"
     if blame.cause == Cause.ARGUMENT_MISMATCH and answer:
         differs = difference(call, answer) or ""
-        return f"{what} got {argument(call, differs)} on {callers} but {argument(answer, differs)} on {others}"
+        return (
+            f"{what} got {argument(call, differs)} on {callers} but {argument(answer, differs)} on {others}"
+        )
     if blame.cause == Cause.REORDERED_COLLECTIVES and answer:
         if call.site.label and answer.site.label:
             return f"{call.site.label!r} on {callers} was reduced with {answer.site.label!r} on {others}"
         return f"{callers} and {others} made the same collectives in a different order"
-    elsewhere = " on another group" if answer and answer.group != call.group and call.op not in FORMING_OPS else ""
+    elsewhere = (
+        " on another group" if answer and answer.group != call.group and call.op not in FORMING_OPS else ""
+    )
     return f"{callers} called {what} where {others} called {theirs}{elsewhere}"
 
 

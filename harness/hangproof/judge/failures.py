@@ -29,7 +29,11 @@ def crash(failed: list[RankLog]) -> Diagnosis:
         cause, summary, fix = Cause.EXCEPTION, f"{who} raised {name_exception(raised)}", ""
     elif code < 0:
         cause, summary = Cause.KILLED, f"{who} died of {name_signal(-code)}"
-        fix = "if nobody sent it, look for the out-of-memory killer in `dmesg`." if code == -signal.SIGKILL else ""
+        fix = (
+            "if nobody sent it, look for the out-of-memory killer in `dmesg`."
+            if code == -signal.SIGKILL
+            else ""
+        )
     else:
         cause, summary, fix = Cause.EXIT_STATUS, f"{who} exited with status {code}", ""
     stack = raised.stack + user_frames(raised.origin)[-1:] if raised else first.main_stack
@@ -45,7 +49,9 @@ def interrupted_by_own_handler(history: History) -> Diagnosis | None:
         return None
     summary = f"{name_ranks(log.rank for log in logs)} got {name_signal(logs[0].signals[0])} and exited early"
     places = places_of((log.rank, innermost_user_frame(log.failure.stack)) for log in logs if log.failure)
-    return Diagnosis(Outcome.INTERRUPTED, Cause.SIGNAL, True, summary, tuple(log.rank for log in logs), places)
+    return Diagnosis(
+        Outcome.INTERRUPTED, Cause.SIGNAL, True, summary, tuple(log.rank for log in logs), places
+    )
 
 
 def _left_on_signal(log: RankLog) -> bool:

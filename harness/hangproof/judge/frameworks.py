@@ -173,7 +173,9 @@ def hidden_call(stack: Stack) -> Hidden | None:
     last_user = max((i for i, frame in enumerate(stack) if not frame.library), default=-1)
     for depth in range(last_user + 1, len(stack)):
         for pattern, hidden in _HIDDEN:
-            if re.search(pattern, _path(stack[depth])) and (hidden is not _BACKWARD or depth == len(stack) - 1):
+            if re.search(pattern, _path(stack[depth])) and (
+                hidden is not _BACKWARD or depth == len(stack) - 1
+            ):
                 return hidden
     return None
 

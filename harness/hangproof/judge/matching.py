@@ -29,12 +29,12 @@ def difference(one: Call, other: Call) -> str | None:
         return "root"
     sized = UNKNOWN not in (one.count, other.count)
     if a.dtype != b.dtype:
-        copies_bytes = not a.reduce_op and "reduce" not in a.op
+        copies_bytes = "reduce" not in a.op
         if not (copies_bytes and (a.dtype in _BYTE_TYPES or b.dtype in _BYTE_TYPES)):
             return "dtype"
     if sized and one.count * a.itemsize != other.count * b.itemsize:
         return "size"
-    return "reduce op" if a.reduce_op != b.reduce_op else None
+    return "reduce op" if a.reduce_op and b.reduce_op and a.reduce_op != b.reduce_op else None
 
 
 def is_settled(history: History, call: Call) -> bool:

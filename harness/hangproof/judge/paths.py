@@ -103,7 +103,10 @@ def leaves_loop(sources: Sources, stack: Stack, other: Stack, previous: Stack) -
     return any(
         block.kind == "loop"
         and frameworks.loops_over_steps(stack[depth])
-        and (depth < inside.depth or (depth == inside.depth and inside.by_line and block.holds(previous[depth].line)))
+        and (
+            depth < inside.depth
+            or (depth == inside.depth and inside.by_line and block.holds(previous[depth].line))
+        )
         for depth, block in own_blocks(sources, stack, other)
     )
 

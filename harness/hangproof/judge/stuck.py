@@ -31,7 +31,9 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
     if not waiters:
         return None
     cycle = _cycle(missing, (proven & waiters) or waiters)
-    rank = min(cycle, key=lambda rank: (pending[rank].op in MESSAGE_OPS, pending[rank].op != "new_group", rank))
+    rank = min(
+        cycle, key=lambda rank: (pending[rank].op in MESSAGE_OPS, pending[rank].op != "new_group", rank)
+    )
     peer = cycle[(cycle.index(rank) + 1) % len(cycle)]
     if any(pending[member].op in MESSAGE_OPS for member in cycle):
         return _message_cycle(history, [pending[member] for member in cycle], bool(proven))
@@ -68,7 +70,9 @@ def where(log: RankLog) -> list[Frame | None]:
 
 def _has_left(history: History, rank: int) -> bool:
     log = history.ranks[rank]
-    hung_up = any(other.failure and frameworks.is_lost_peer(other.failure) for other in history.ranks.values())
+    hung_up = any(
+        other.failure and frameworks.is_lost_peer(other.failure) for other in history.ranks.values()
+    )
     return log.gone or log.exiting or hung_up
 
 
@@ -85,7 +89,9 @@ def _diverged(
     history: History, call: Call, peer: int, instead: dict[int, Call | None], certain: bool
 ) -> Diagnosis:
     if call.op in MESSAGE_OPS:
-        summary = f"rank {call.rank} waits in {name_call(call)}, which finished without its part{moment(call)}"
+        summary = (
+            f"rank {call.rank} waits in {name_call(call)}, which finished without its part{moment(call)}"
+        )
         return _unmatched_message(summary, (call.rank, peer), [call], certain)
     found = divergence.trace(history, call, peer, instead)
     return explain(found.blame, found.slot, Outcome.HANG, certain)
@@ -135,7 +141,10 @@ def _stalled(history: History, ranks: list[int], pending: dict[int, Call], endin
     if ending.reason != "stall":
         summary, fix = f"{name_ranks(ranks)} did not arrive in time", "see what that line waits for."
     if any(rank in pending and pending[rank].op == STORE_WAIT for rank in ranks):
-        cause, summary = Cause.STORE_WAIT, f"{name_ranks(ranks)} waited{how_long} for a key that no rank has set"
+        cause, summary = (
+            Cause.STORE_WAIT,
+            f"{name_ranks(ranks)} waited{how_long} for a key that no rank has set",
+        )
         fix = "set the key on every path that its owner can take."
     elif logs and all(log.exiting for log in logs):
         cause, summary = Cause.BLOCKED_EXIT, f"{name_ranks(ranks)} finished, but could not exit{how_long}"
@@ -144,5 +153,7 @@ def _stalled(history: History, ranks: list[int], pending: dict[int, Call], endin
         call = next(iter(waiters.values()))
         summary += f", while {name_ranks(waiters)} waited in {name_call(call)}"
     candidates = [(log.rank, frame) for log in logs for frame in where(log)]
-    candidates += [(rank, call.site.user_frame) for rank, call in sorted(pending.items(), key=lambda p: p[0] in waiters)]
+    candidates += [
+        (rank, call.site.user_frame) for rank, call in sorted(pending.items(), key=lambda p: p[0] in waiters)
+    ]
     return Diagnosis(Outcome.HANG, cause, False, summary, tuple(ranks), places_of(candidates), fix=fix)

@@ -101,7 +101,9 @@ class StallClock:
         busy = self._busy_ranks(now)
         pending = waiting.pending_calls(history) if busy else {}
         # A rank spins while NCCL waits, so its CPU time is work only if its stack changes.
-        suspects = {rank for rank in busy if rank in pending and waiting.missing_ranks(history, pending[rank])}
+        suspects = {
+            rank for rank in busy if rank in pending and waiting.missing_ranks(history, pending[rank])
+        }
         if busy - suspects:
             return True
         if not suspects or self._idle < self._limit / 4:

@@ -47,7 +47,9 @@ def hash_seed(env: Mapping[str, str]) -> str:
     if replayed := env.get(HASH_SEEDS):
         seeds, rank = replayed.split(","), int(env.get("RANK", 0))
         if rank >= len(seeds) or not all(seed.strip().isdecimal() and int(seed) < 2**32 for seed in seeds):
-            raise UsageError(f"{HASH_SEEDS} needs one number below 2**32 per rank, as in 7,42; it is {replayed!r}")
+            raise UsageError(
+                f"{HASH_SEEDS} needs one number below 2**32 per rank, as in 7,42; it is {replayed!r}"
+            )
         return seeds[rank].strip()
     chosen = env.get("PYTHONHASHSEED", "")
     return chosen if chosen not in ("", "random") else str(int.from_bytes(os.urandom(4), "big") or 1)

@@ -19,7 +19,9 @@ _MAX_CHILDREN = 8
 _BUSY_SHARE = 0.05
 
 
-def take_stacks(pids: Mapping[int, int], stems: Mapping[int, str], children: bool) -> dict[int, list[ThreadStack]]:
+def take_stacks(
+    pids: Mapping[int, int], stems: Mapping[int, str], children: bool
+) -> dict[int, list[ThreadStack]]:
     """Ask each rank, then its forked children one by one, as those share its file."""
     table = processes.everything() if children else []
     queues = {
@@ -29,11 +31,15 @@ def take_stacks(pids: Mapping[int, int], stems: Mapping[int, str], children: boo
     }
     found: dict[int, list[ThreadStack]] = {rank: [] for rank in queues}
     for turn in range(max(map(len, queues.values()), default=0)):
-        asked = {stems[rank] + records.STACKS: queue[turn] for rank, queue in queues.items() if turn < len(queue)}
+        asked = {
+            stems[rank] + records.STACKS: queue[turn] for rank, queue in queues.items() if turn < len(queue)
+        }
         answers = _ask(asked, _ANSWER_SECONDS if turn == 0 else _ANSWER_SECONDS / 5)
         for rank in queues:
             threads = answers.get(stems[rank] + records.STACKS, [])
-            found[rank] += [ThreadStack(stack, "child") for stack in threads[:1]] if turn else name_threads(threads)
+            found[rank] += (
+                [ThreadStack(stack, "child") for stack in threads[:1]] if turn else name_threads(threads)
+            )
     return found
 
 
@@ -44,7 +50,9 @@ def last_words(stem: str) -> list[ThreadStack]:
 
 
 def name_threads(threads: list[Stack]) -> list[ThreadStack]:
-    return [ThreadStack(stack, "thread" if i else "main") for i, stack in enumerate(threads) if stack or not i]
+    return [
+        ThreadStack(stack, "thread" if i else "main") for i, stack in enumerate(threads) if stack or not i
+    ]
 
 
 def _ask(pids: dict[str, int], patience: float) -> dict[str, list[Stack]]:

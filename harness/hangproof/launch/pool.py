@@ -17,6 +17,7 @@ from hangproof.launch import environment, processes, protocol
 from hangproof.model.errors import HangproofError
 
 _MAX_IDLE = 16
+_SERVER_ID = "HANGPROOF_SERVER"
 
 
 class ForkServer:
@@ -28,6 +29,8 @@ class ForkServer:
         self.ready: protocol.Ready | None = None
         self.exits: dict[int, int] = {}
         self.started: list[int] = []
+        self.job_mark = ""  # a NAME=VALUE that only the current job's processes inherit
+        self._id = os.urandom(16).hex()
         self._env, self._cwd = dict(env), cwd
         self._log = open(os.memfd_create("hangproof-server"), "rb")  # noqa: SIM115
         self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -35,12 +38,14 @@ class ForkServer:
         _all.add(self)
         with theirs:
             self.process = subprocess.Popen(
-                protocol.python_calling("hangproof.launch.server", f"main({theirs.fileno()}, {list(modules)!r})"),
+                protocol.python_calling(
+                    "hangproof.launch.server", f"main({theirs.fileno()}, {list(modules)!r})"
+                ),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env={**env, "PYTHONHASHSEED": self.hash_seed},
+                env={**env, "PYTHONHASHSEED": self.hash_seed, _SERVER_ID: self._id},
                 cwd=cwd,
                 start_new_session=True,  # Ctrl-C and a kill of our process group must leave it to clean up
             )
@@ -50,7 +55,9 @@ class ForkServer:
         if self.ready is None or tuple(modules) != self.modules or self.process.poll() is not None:
             return False
         read = self.ready.variables
-        return environment.fixed_at_import(env, cwd, read) == environment.fixed_at_import(self._env, self._cwd, read)
+        return environment.fixed_at_import(env, cwd, read) == environment.fixed_at_import(
+            self._env, self._cwd, read
+        )
 
     def request(self, message: object, fds: Sequence[int] = ()) -> object:
         """Send a message and return the answer, noting any exits on the way."""
@@ -76,15 +83,16 @@ class ForkServer:
         return message
 
     def close(self) -> None:
-        """The server takes its processes with it. If it was killed, what is left is still in their sessions."""
+        """The server takes its processes with it. If it was killed, they have to be found."""
         self.channel.close()
         self._log.close()
         if self.ready is None:
             self.process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             if self.process.wait(timeout=15) != 0 and self.started:
+                marks = {mark.encode() for mark in (f"{_SERVER_ID}={self._id}", self.job_mark) if mark}
                 for process in processes.everything():
-                    if process.session in self.started:
+                    if process.session in self.started or processes.was_started_with(process.pid, marks):
                         processes.send(process.pid, signal.SIGKILL)
 
 

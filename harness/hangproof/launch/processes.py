@@ -51,6 +51,15 @@ def bytes_moved(pid: int) -> int:
     return sum(int(_field(pid, "io", name) or 0) for name in ("rchar", "wchar"))
 
 
+def was_started_with(pid: int, variables: set[bytes]) -> bool:
+    """Whether the process's first environment has one of these NAME=VALUE entries."""
+    try:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            return not variables.isdisjoint(file.read().split(b"\0"))
+    except OSError:
+        return False
+
+
 def catches(pid: int, number: int) -> bool:
     return bool(int(_field(pid, "status", "SigCgt") or "0", 16) >> (number - 1) & 1)
 

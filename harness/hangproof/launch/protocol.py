@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import hangproof
 from hangproof.rank.main import Assignment
 
 _MAX_FDS = 8
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py")
 
 
 class Ready(NamedTuple):
@@ -94,7 +94,7 @@ def python_calling(module: str, call: str) -> list[str]:
     """A command that runs a function of this very copy of hangproof, and leaves `sys.path` clean."""
     code = (
         "import sys; sys.path[:1] == [''] and sys.path.pop(0); import importlib.util as u; "
-        f"s = u.spec_from_file_location('hangproof', {hangproof.__file__!a}); "
+        f"s = u.spec_from_file_location('hangproof', {_PACKAGE!a}); "
         "s.loader.exec_module(sys.modules.setdefault('hangproof', u.module_from_spec(s))); "
         f"import {module} as m; m.{call}"
     )

@@ -47,9 +47,14 @@ class Ranks:
             self.hash_seeds.append(server.hash_seed if self.forked else environment.hash_seed(env))
             if not self.forked:
                 env["PYTHONHASHSEED"] = self.hash_seeds[rank]
+            server.job_mark = f"TORCHELASTIC_RUN_ID={run_id}"
             assignment = Assignment(job.target, rank, job.nproc, str(folder.ledgers))
             with self._streams(rank) as streams:
-                protocol.send(server.channel, protocol.StartRank(assignment, env, str(job.cwd), not self.forked), streams)
+                protocol.send(
+                    server.channel,
+                    protocol.StartRank(assignment, env, str(job.cwd), not self.forked),
+                    streams,
+                )
         self._output.start()
         for rank, server in enumerate(self._servers):
             while not isinstance(answer := server.receive(), protocol.Started):
@@ -104,7 +109,9 @@ class Ranks:
             for server in pool.readable(cold, 0.05):
                 server.receive()
         imported = self._servers[0].ready.modules if self._servers[0].ready else frozenset()
-        shadowed = any(modules_in(folder) & imported - {"hangproof"} for folder in targets.search_path(self._job))
+        shadowed = any(
+            modules_in(folder) & imported - {"hangproof"} for folder in targets.search_path(self._job)
+        )
         self.forked = bool(modules) and not shadowed
         return True
 

@@ -77,7 +77,9 @@ def prepare_out(out: Path) -> Path:
     try:
         out.mkdir(parents=True, exist_ok=True)
         if os.path.lexists(report) and not _is_ours(report):
-            raise UsageError(f"{report} is not a hangproof report and would be overwritten; name another folder")
+            raise UsageError(
+                f"{report} is not a hangproof report and would be overwritten; name another folder"
+            )
         report.unlink(missing_ok=True)
     except OSError as error:
         raise _unwritable(out, error) from None

@@ -78,15 +78,24 @@ class Reader:
         elif kind == "gap":
             self.gap = str(entry["reason"])
         elif kind == "site":
-            value = site = CallSite(decode_stack(entry["stack"]), entry["label"], decode_stack(entry["origin"]))
+            value = site = CallSite(
+                decode_stack(entry["stack"]), entry["label"], decode_stack(entry["origin"])
+            )
             self.user_files.update(frame.file for frame in site.stack + site.origin if not frame.library)
         elif kind == "exception":
-            value = Raised(entry["type"], entry["message"], *map(decode_stack, (entry["stack"], entry["origin"])))
+            value = Raised(
+                entry["type"], entry["message"], decode_stack(entry["stack"]), decode_stack(entry["origin"])
+            )
         elif kind == "operation":
             name, members, incarnation, backend = entry["group"]
             group = Group(str(name), tuple(map(int, members)), int(incarnation), str(backend))
             value = Operation(
-                entry["op"], group, entry["dtype"], int(entry["itemsize"]), entry["reduce_op"], int(entry["peer"])
+                entry["op"],
+                group,
+                entry["dtype"],
+                int(entry["itemsize"]),
+                entry["reduce_op"],
+                int(entry["peer"]),
             )
         self._definitions[entry["id"]] = value
 
@@ -170,7 +179,9 @@ class Reader:
         try:
             with open(self.stem + suffix, "rb", buffering=0) as file:
                 size = os.fstat(file.fileno()).st_size
-                return os.pread(file.fileno(), min(max(size - offset, 0), 2 * records.MAX_DEFINITION_BYTES), offset)
+                return os.pread(
+                    file.fileno(), min(max(size - offset, 0), 2 * records.MAX_DEFINITION_BYTES), offset
+                )
         except OSError:
             return b""
 

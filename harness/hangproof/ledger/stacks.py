@@ -28,7 +28,9 @@ def parse_dump(text: str) -> list[Stack]:
 
 
 def _without_launcher(frames: list[Frame]) -> Stack:
-    start = next((i for i, f in enumerate(frames) if f.library not in ("hangproof", "generated")), len(frames))
+    start = next(
+        (i for i, f in enumerate(frames) if f.library not in ("hangproof", "generated")), len(frames)
+    )
     return tuple(frame for frame in frames[start:] if frame.library != "hangproof")
 
 

@@ -39,7 +39,7 @@ class Writer:
         """Append a record and return its number."""
         while self._written >= self._reserved:
             self._reserve()
-        now = time()
+        now = time() if site or detail else 0.0  # only calls and exceptions need it
         # No call comes between taking a number and filling its place, so no other thread or signal does.
         position = self._written
         self._written = number = position + 1

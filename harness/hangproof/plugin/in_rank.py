@@ -22,7 +22,7 @@ from hangproof.plugin.marker import Case
 from hangproof.rank import recorder as recording
 
 # The parent has selected the test, and it alone captures, logs, caches and debugs.
-_OPTIONS = {
+_OPTIONS: dict[str, object] = {
     "keyword": "",
     "markexpr": "",
     "deselect": None,
@@ -152,8 +152,7 @@ class RankPlugin:
             factory._basetemp.mkdir()
         session.config.args = [str(request.path)]
         for item in session.perform_collect():
-            if item.nodeid == request.nodeid:
-                return item
+            return item
         reason = "\n".join(self._collection_errors) or "Its id must be the same in every process."
         raise RuntimeError(f"rank {self._rank} did not collect {request.nodeid}. {reason}")
 
@@ -184,7 +183,9 @@ class RankPlugin:
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> list[Any] | None:
+    def pytest_pycollect_makeitem(
+        self, collector: pytest.Collector, name: str, obj: object
+    ) -> list[Any] | None:
         """Build no other test: a file may have thousands."""
         return [] if name != self._request.function and not isinstance(obj, type) else None
 
@@ -192,12 +193,11 @@ class RankPlugin:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         """Plugins that split or sample the tests must not drop the one that we were given."""
         wanted = self._request.nodeid
+        # xdist's loadgroup may add "@" and the group's name to an id.
         collected = [item for item in items if wanted == item.nodeid or wanted.startswith(f"{item.nodeid}@")]
         items[:] = collected
         result = yield
         items[:] = collected
-        for item in collected:
-            item._nodeid = wanted  # xdist's loadgroup adds the group's name
         return result
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -220,7 +220,17 @@ class RankPlugin:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             seen, category = warning_message, warning_message.category
-            self._send({"warning": (str(seen.message), category.__module__, category.__name__, seen.filename, seen.lineno)})
+            self._send(
+                {
+                    "warning": (
+                        str(seen.message),
+                        category.__module__,
+                        category.__name__,
+                        seen.filename,
+                        seen.lineno,
+                    )
+                }
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:

@@ -66,7 +66,9 @@ def case_of(item: pytest.Item) -> Case:
     assert mark is not None
     expanded = cases(mark)
     if chosen is None and len(expanded) > 1:
-        raise UsageError("lists need a plain test function or class, not a unittest.TestCase or a pytest.param")
+        raise UsageError(
+            "lists need a plain test function or class, not a unittest.TestCase or a pytest.param"
+        )
     return chosen or expanded[0]
 
 

@@ -35,8 +35,12 @@ def coverage(wanted: Settings | None, nodeid: str) -> Iterator[None]:
         return
     from coverage import Coverage
 
-    measured = Coverage(data_suffix=True, context=f"{nodeid}|run" if wanted.per_test else None, **wanted.options)
-    measured.set_option("run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"])
+    measured = Coverage(
+        data_suffix=True, context=f"{nodeid}|run" if wanted.per_test else None, **wanted.options
+    )
+    measured.set_option(
+        "run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"]
+    )
     measured.start()
     try:
         yield

@@ -42,7 +42,9 @@ def take_over(item: pytest.Item) -> None:
         if case.backend == "nccl" and (shortfall := devices.nccl_shortfall(case.nproc)):
             item.add_marker(pytest.mark.skip(reason=shortfall))
     vars(item).update(
-        setup=functools.partial(_launch, item), runtest=functools.partial(_conclude, item), teardown=lambda: None
+        setup=functools.partial(_launch, item),
+        runtest=functools.partial(_conclude, item),
+        teardown=lambda: None,
     )
 
 
@@ -68,9 +70,13 @@ def _launch(item: pytest.Item) -> None:
     )
     target = api.describe_function(in_rank.run_test, [request])
     target = dataclasses.replace(target, loaded=(*target.loaded, "hangproof.plugin.warm"))
-    job = Job(target, case.nproc, case.backend, case.start, Limits(case.timeout or _timeout(item), case.stall))
+    job = Job(
+        target, case.nproc, case.backend, case.start, Limits(case.timeout or _timeout(item), case.stall)
+    )
     try:
-        result = flow.run_job(job, home=config.rootpath, echo=config.getoption("capture", "no") in ("no", "tee-sys"))
+        result = flow.run_job(
+            job, home=config.rootpath, echo=config.getoption("capture", "no") in ("no", "tee-sys")
+        )
     except HangproofError as error:
         raise pytest.fail.Exception(f"hangproof: {error}", pytrace=False) from None
     if result.signal:
@@ -94,7 +100,9 @@ def _conclude(item: pytest.Item) -> None:
 
 class ParentPlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         results = item.stash.get(_RESULTS, None)
         if results is None:

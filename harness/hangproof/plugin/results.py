@@ -54,7 +54,9 @@ class Results:
             raised = [entry for entry in self.reports if entry.raised and entry.rank in verdict.culprit_ranks]
             return sorted(raised, key=lambda entry: not entry.report.failed)
         if verdict.outcome == Outcome.PASS and not self.expect:
-            unusual = [entry for entry in self.reports if entry.report.failed or hasattr(entry.report, "wasxfail")]
+            unusual = [
+                entry for entry in self.reports if entry.report.failed or hasattr(entry.report, "wasxfail")
+            ]
             return sorted(unusual, key=lambda entry: not entry.report.failed)
         return []
 
@@ -65,10 +67,13 @@ class Results:
 
     def adopt(self, report: pytest.TestReport) -> None:
         """Make the parent's report of a phase say what the ranks' reports do."""
-        phase = [entry for entry in self.reports if entry.report.when == report.when]
-        for entry in phase:
-            report.sections += [(f"{name}, rank {entry.rank}", text) for name, text in entry.report.sections if name.endswith(report.when)]
-            report.user_properties += [p for p in entry.report.user_properties if p not in report.user_properties]
+        for entry in (entry for entry in self.reports if entry.report.when == report.when):
+            if not entry.raised or entry.rank in self.verdict.culprit_ranks:  # not a peer's lost connection
+                logged = [(name, text) for name, text in entry.report.sections if name.endswith(report.when)]
+                report.sections += [(f"{name}, rank {entry.rank}", text) for name, text in logged]
+            report.user_properties += [
+                p for p in entry.report.user_properties if p not in report.user_properties
+            ]
         deciding = [entry for entry in self.deciding() if entry.report.when == report.when]
         if not deciding:
             return
@@ -95,7 +100,12 @@ class Results:
         for text, module, name, file, line in dict.fromkeys(self.warned):
             category = getattr(sys.modules.get(module), name, None) or type(name, (UserWarning,), {})
             warning = warnings.WarningMessage(text, category, file, line)
-            arguments = {"warning_message": warning, "nodeid": item.nodeid, "when": "runtest", "location": None}
+            arguments = {
+                "warning_message": warning,
+                "nodeid": item.nodeid,
+                "when": "runtest",
+                "location": None,
+            }
             item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
     def _only_missed(self, left: set[int]) -> bool:
@@ -122,7 +132,11 @@ def _messages(file: Path) -> list[dict[str, Any]]:
         with file.open("rb") as stream:
             while True:
                 messages.append(pickle.load(stream))
-    except (FileNotFoundError, EOFError, pickle.UnpicklingError):  # the rank may have been killed at any point
+    except (
+        FileNotFoundError,
+        EOFError,
+        pickle.UnpicklingError,
+    ):  # the rank may have been killed at any point
         return messages
 
 

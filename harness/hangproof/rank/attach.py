@@ -39,7 +39,8 @@ def open_ledger(folder: str, rank: int, world_size: int, **header: Any) -> None:
     try:
         _listen(stem)
         ledger = Writer(
-            stem, {"rank": rank, "world_size": world_size, "pid": pid, "host": host, "time": time.time(), **header}
+            stem,
+            {"rank": rank, "world_size": world_size, "pid": pid, "host": host, "time": time.time(), **header},
         )
     except OSError as error:
         recording.warn(f"cannot record in {folder} ({error.strerror})")

@@ -103,6 +103,8 @@ def _release_process_groups() -> None:
 def _flush_files() -> None:
     files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
     # Text layers first: they write into the buffered ones.
-    for file in sorted([*files, sys.stdout, sys.stderr], key=lambda file: not isinstance(file, io.TextIOBase)):
+    for file in sorted(
+        [*files, sys.stdout, sys.stderr], key=lambda file: not isinstance(file, io.TextIOBase)
+    ):
         with contextlib.suppress(Exception):
             file.flush()

@@ -104,7 +104,9 @@ def _forming_channel(recorder: Recorder, given: dict[str, Any], is_default: bool
     members = groups.members(given["global_ranks_in_group"] or range(given["group_size"]))
     if (name, members) not in groups.forming:
         channel = groups.forming[name, members] = recorder.channel(Group(name, members, 0, ""), 0)
-        channel.operations[()] = recorder.operation(channel, "init_process_group" if is_default else "new_group")
+        channel.operations[()] = recorder.operation(
+            channel, "init_process_group" if is_default else "new_group"
+        )
     channel = groups.forming[name, members]
     channel.timeout_ms = milliseconds(given.get("timeout")) or _DEFAULT_TIMEOUT_MS
     return channel

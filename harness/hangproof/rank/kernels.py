@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
+from sys import _getframe
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch._C._distributed_c10d import ProcessGroup
 
+from hangproof.ledger.records import ACCEPTED, RETURNED
 from hangproof.model.history import MESSAGE_OPS, UNKNOWN
 from hangproof.rank import groups, waits
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import hide_from_dynamo
-from hangproof.rank.recorder import Channel, Pending, Recorder
+from hangproof.rank.recorder import Channel, Recorder, ThreadState
 
 # The start of an operator's name, what users call it, and the argument whose size ranks must agree on.
 # Gathers and scatters are measured whole, as NCCL lets their parts differ.
@@ -78,81 +79,82 @@ def _layout(name: str, arguments: list[str]) -> _Layout | None:
 
 
 def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
+    """This runs for every collective, often with cold caches, so each call in it counts."""
     redispatch = operator._handle.redispatch_boxed if hasattr(operator, "_handle") else operator.redispatch
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    blocks = layout.op == "monitored_barrier"
-    timeout_at = layout.timeout
+    op, data, sized, group_at, reduce_at, peer_at, tag_at, splits_at, timeout_at = layout
+    is_barrier, blocks = "barrier" in op, op == "monitored_barrier"
+    channel_of, unbox = groups.groups.channel, ProcessGroup.unbox
+
+    def record(
+        recorder: Recorder, thread: ThreadState, args: tuple[Any, ...], caller: FrameType | None
+    ) -> Channel | None:
+        tensor = args[data]
+        if type(tensor) is list and len(tensor) == 1:
+            tensor = tensor[0]
+        tensor, count = _measure(tensor) if type(tensor) is list else (tensor, tensor.numel())
+        device = "meta" if tensor is None else "cpu" if tensor.is_cpu else tensor.device.type
+        channel = None if device == "meta" else channel_of(recorder, unbox(args[group_at]), device)
+        if channel is None:
+            return None
+        if not sized or (splits_at and (args[splits_at] or args[splits_at + 1])):
+            count = UNKNOWN
+        reduce_op = reduce_at and _reduce_op(thread.options, args[reduce_at])
+        key = (op, None if is_barrier else tensor.dtype, reduce_op, peer_at and args[peer_at])
+        operation = channel.operations.get(key)
+        if operation is None:
+            operation = channel.operations[key] = _define(recorder, channel, *key)
+        tag = tag_at and (0 if channel.group.backend == "nccl" else args[tag_at])
+        pending = recorder.called(channel, operation, count, caller, tag)
+        if timeout_at and len(args) > timeout_at and args[timeout_at] > 0:
+            thread.last = (pending[0], args[timeout_at])
+        return channel
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         recorder = recording.active
-        call = None
-        if recorder is not None:
-            try:
-                call = _record(recorder, layout, args, sys._getframe().f_back)
-            except Exception as error:
-                recording.give_up(error)
-        if recorder is None or call is None:
+        if recorder is None:
             return redispatch(keys & below, *args, **kwargs)
-        pending, channel, in_backward = call
-        if timeout_at is not None and len(args) > timeout_at and args[timeout_at] > 0:
-            recorder.thread.last = pending = (pending[0], args[timeout_at])
+        thread, caller = recorder.local.state, _getframe().f_back
+        try:
+            channel = record(recorder, thread, args, caller)
+        except Exception as error:
+            recording.give_up(error)
+            channel = None
+        pending = thread.last
+        if channel is None or pending is None:
+            return redispatch(keys & below, *args, **kwargs)
         if blocks:
             recorder.waiting(pending)
         try:
             result = redispatch(keys & below, *args, **kwargs)
         except BaseException:
-            recorder.rejected(pending, None if layout.op in MESSAGE_OPS else channel)
+            recorder.rejected(pending, None if op in MESSAGE_OPS else channel)
             raise
-        if blocks:
-            recorder.waited(pending, failed=False)
-        else:
-            recorder.accepted(pending)
-            if in_backward:
-                waits.at_end_of_backward(recorder, pending)
-            elif recorder.thread.blocking:
-                recorder.waiting(pending)
+        recorder.note(RETURNED if blocks else ACCEPTED, 0, pending[0])
+        if thread.blocking:
+            recorder.waiting(pending)
+        elif op == "all_reduce" and (caller is None or caller.f_code.co_name == "_engine_run_backward"):
+            waits.at_end_of_backward(recorder, pending)
         return result
 
-    hide_from_dynamo(kernel, callees=True)
+    hide_from_dynamo(record, kernel, callees=True)
     return kernel
 
 
-def _record(
-    recorder: Recorder, layout: _Layout, args: tuple[Any, ...], caller: FrameType | None
-) -> tuple[Pending, Channel, bool] | None:
-    op, data, sized, group_at, reduce_at, peer_at, tag_at, splits_at, _ = layout
-    tensor, count = _measure(args[data])
-    if tensor is None or tensor.is_meta:
-        return None
-    device = "cpu" if tensor.is_cpu else tensor.device.type
-    channel = groups.groups.channel(recorder, ProcessGroup.unbox(args[group_at]), device)
-    if channel is None:
-        return None
-    if not sized or (splits_at is not None and (args[splits_at] or args[splits_at + 1])):
-        count = UNKNOWN
-    dtype = None if "barrier" in op else tensor.dtype
-    key = (op, dtype, reduce_at and _reduce_op(args[reduce_at]), peer_at and args[peer_at])
-    operation = channel.operations.get(key)
-    if operation is None:
-        operation = channel.operations[key] = _define(recorder, channel, *key)
-    tag = None if tag_at is None else (0 if channel.group.backend == "nccl" else args[tag_at])
-    in_backward = op == "all_reduce" and (caller is None or caller.f_code.co_name == "_engine_run_backward")
-    return recorder.called(channel, operation, count, caller, tag), channel, in_backward
-
-
-def _measure(data: Any) -> tuple[Any, int]:
+def _measure(tensors: list[Any]) -> tuple[Any, int]:
     """One of the tensors in a nest of lists, and the number of elements in them all."""
-    if type(data) is not list:
-        return data, data.numel()
     tensor, total = None, 0
-    for item in data:
-        tensor, count = _measure(item)
+    for item in tensors:
+        tensor, count = _measure(item) if type(item) is list else (item, item.numel())
         total += count
     return tensor, total
 
 
-def _reduce_op(boxed: Any) -> int | None:
+def _reduce_op(options: Any, boxed: Any) -> int | None:
+    given = getattr(options, "reduceOp", None)
+    if given is not None:
+        return int(given.op)  # a tenth of the cost of asking the boxed one
     try:
         return int(boxed.op())
     except AttributeError:  # older releases do not show it

@@ -6,13 +6,13 @@ import builtins
 import importlib
 import importlib.machinery
 import importlib.util
+import operator
 import os
 import pickle
 import runpy
 import signal
 import sys
 import zipfile
-from functools import reduce
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
 
@@ -96,7 +96,9 @@ def modules_in(folder: str) -> set[str]:
         names = os.listdir(folder)
     except OSError:
         return set()
-    packages = {n for n in names if n.isidentifier() and os.path.isfile(os.path.join(folder, n, "__init__.py"))}
+    packages = {
+        n for n in names if n.isidentifier() and os.path.isfile(os.path.join(folder, n, "__init__.py"))
+    }
     return packages | {name[:-3] for name in names if name.endswith(".py") and not name.startswith("__")}
 
 
@@ -127,7 +129,7 @@ def _run_function(target: Function) -> None:
         # Under another name, as multiprocessing does it, so that the `__main__` guard stays shut.
         sys.modules["__main__"] = _load("__mp_main__", target.main_file)
     module = sys.modules["__main__"] if target.module == "__main__" else _import(target)
-    function: Any = reduce(getattr, target.qualname.split("."), module)
+    function = operator.attrgetter(target.qualname)(module)
     function(*pickle.loads(target.pickled_args))
 
 

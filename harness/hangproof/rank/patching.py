@@ -42,7 +42,9 @@ def hide_from_dynamo(*functions: Any, callees: bool = False) -> None:
 
 def hide_modules_from_dynamo(*modules: ModuleType) -> None:
     for module in modules:
-        own = [value for value in vars(module).values() if getattr(value, "__module__", "") == module.__name__]
+        own = [
+            value for value in vars(module).values() if getattr(value, "__module__", "") == module.__name__
+        ]
         members = [member for value in own if isinstance(value, type) for member in vars(value).values()]
         functions = [getattr(value, "__wrapped__", value) for value in own + members]
         hide_from_dynamo(*(f for f in functions if isinstance(f, FunctionType)), callees=True)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from hangproof.ledger import records
-from hangproof.ledger.records import ACCEPTED, CALLED, HANDLING, REJECTED, RETURNED, WAIT_FAILED, WAITING
+from hangproof.ledger.records import CALLED, HANDLING, REJECTED, RETURNED, WAIT_FAILED, WAITING
 from hangproof.ledger.writer import Writer
 from hangproof.model.history import UNKNOWN, Group, Operation
 from hangproof.rank.sites import Sites
@@ -46,33 +46,50 @@ class Channel:
 Pending = tuple[int, int]  # the number of a CALLED record, and the timeout of its group
 
 
-class ThreadState(threading.local):
-    last: Pending | None = None
-    label = ""
-    origin = 0
-    blocking = False  # inside C++ that waits for each call that it makes
+class ThreadState:
+    __slots__ = ("blocking", "label", "last", "number", "options", "origin")
 
     def __init__(self) -> None:
         is_main = threading.get_ident() == threading.main_thread().ident
         self.number = 0 if is_main else next(_thread_numbers) % 0xFFFF + 1
+        self.last: Pending | None = None
+        self.label = ""
+        self.origin = 0
+        self.blocking = False  # inside C++ that waits for each call that it makes
+        self.options: object = None  # those of the call that Python is making
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.state = ThreadState()
 
 
 class Recorder:
     def __init__(self, writer: Writer) -> None:
         self.writer = writer
         self.sites = Sites(writer)
-        self.thread = ThreadState()
+        self.local = _PerThread()
         self.channels: list[Channel] = []
         self.store: Channel | None = None
         self.steps = 0
         self._next_recap = records.CAPACITY // 4
+
+    @property
+    def thread(self) -> ThreadState:
+        return self.local.state
 
     def channel(self, group: Group, timeout_ms: int) -> Channel:
         self.channels.append(Channel(group, timeout_ms))
         return self.channels[-1]
 
     def operation(
-        self, channel: Channel, op: str, dtype: str = "", itemsize: int = 0, reduce_op: str = "", peer: int = UNKNOWN
+        self,
+        channel: Channel,
+        op: str,
+        dtype: str = "",
+        itemsize: int = 0,
+        reduce_op: str = "",
+        peer: int = UNKNOWN,
     ) -> int:
         fields = Operation(op, channel.group, dtype, itemsize, reduce_op, peer)._asdict()
         return self.writer.define("operation", **fields)
@@ -81,7 +98,7 @@ class Recorder:
         self, channel: Channel, operation: int, count: int, frame: FrameType | None, tag: int | None = None
     ) -> Pending:
         """Record a call before it is made. A message has a tag, and takes no slot."""
-        thread, write = self.thread, self.writer.write
+        thread, write = self.local.state, self.writer.write
         site = self.sites.at(frame, thread.label, thread.origin)
         if (error := sys.exc_info()[1]) is not None:
             write(HANDLING, thread.number, 0, self.sites.of_exception(error))
@@ -94,9 +111,6 @@ class Recorder:
         thread.last = pending = (number, channel.timeout_ms)
         return pending
 
-    def accepted(self, pending: Pending) -> None:
-        self.note(ACCEPTED, index=pending[0])
-
     def rejected(self, pending: Pending, channel: Channel | None) -> None:
         if channel:
             channel.taken -= 1
@@ -107,7 +121,9 @@ class Recorder:
         try:
             site = self.sites.at(frame) if frame else 0
             others = _other_threads() if _thread._count() else 0
-            self.writer.write(WAITING, self.thread.number, site, others, pending[0], timeout_ms or pending[1])
+            self.writer.write(
+                WAITING, self.local.state.number, site, others, pending[0], timeout_ms or pending[1]
+            )
         except Exception as error:
             give_up(error)
 
@@ -123,7 +139,7 @@ class Recorder:
 
     def note(self, kind: int, detail: int = 0, index: int = 0, count: int = 0) -> None:
         try:
-            self.writer.write(kind, self.thread.number, 0, detail, index, count)
+            self.writer.write(kind, self.local.state.number, 0, detail, index, count)
         except Exception as error:
             give_up(error)
 

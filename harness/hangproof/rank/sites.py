@@ -40,7 +40,9 @@ class Sites:
         """A site for a function's first line."""
         key = (code,)
         if key not in self._ids:
-            self._ids[key] = self._define((frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0)
+            self._ids[key] = self._define(
+                (frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0
+            )
         return self._ids[key]
 
     def of_exception(self, error: BaseException) -> int:

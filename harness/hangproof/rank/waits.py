@@ -62,9 +62,12 @@ def _tagging(original: Callable[..., Any], is_message: bool) -> Callable[..., An
         recorder = recording.active
         if recorder is None:
             return original(*args, **kwargs)
-        thread = recorder.thread
-        thread.last = None
-        work = original(*args, **kwargs)
+        thread = recorder.local.state
+        thread.last, thread.options = None, args[-1]
+        try:
+            work = original(*args, **kwargs)
+        finally:
+            thread.options = None
         if work is not None and thread.last is not None:
             dropped = functools.partial(_dropped, id(work), thread.last) if is_message else None
             _started[id(work)] = (weakref.ref(work, dropped), thread.last)
@@ -96,7 +99,7 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
             recorder.waited(pending, failed=True)
             raise
         _started.pop(id(work), None)
-        recorder.waited(pending, failed=False)
+        recorder.note(records.RETURNED, 0, pending[0])
         return result
 
     hide_from_dynamo(wait, callees=True)

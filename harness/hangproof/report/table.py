@@ -31,7 +31,9 @@ def divergence_table(history: History, slot: Slot, locate: Callable[[Call], str]
         if row and index > indexes[row - 1] + 1:
             rows.append(["..."])
         mark = ["<- first difference"] if index == first else []
-        rows.append([str(index + 1) if group.backend else group.name, *(cells[row] for cells, _ in shown), *mark])
+        rows.append(
+            [str(index + 1) if group.backend else group.name, *(cells[row] for cells, _ in shown), *mark]
+        )
     return align(rows)
 
 
@@ -46,7 +48,10 @@ def divergence_json(history: History, slot: Slot) -> dict[str, Any]:
 
 def align(rows: list[list[str]]) -> list[str]:
     widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows)))]
-    return ["   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip() for row in rows]
+    return [
+        "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()
+        for row in rows
+    ]
 
 
 def _cell(history: History, rank: int, slot: Slot, locate: Callable[[Call], str]) -> str:
@@ -57,10 +62,14 @@ def _cell(history: History, rank: int, slot: Slot, locate: Callable[[Call], str]
             return ""
         if log.gone or log.exiting:
             return "(exited)"
-        elsewhere = next((other for other in waited if other.group != slot.group or not other.takes_slot), None)
+        elsewhere = next(
+            (other for other in waited if other.group != slot.group or not other.takes_slot), None
+        )
         return f"({elsewhere.op} {locate(elsewhere)}, not in this group)" if elsewhere else ""
     rivals = [other for other in history.slot(*slot).values() if other.op == call.op]
-    return " ".join(filter(None, [call.op + _arguments(call, rivals), locate(call), "(waiting)" * (call in waited)]))
+    return " ".join(
+        filter(None, [call.op + _arguments(call, rivals), locate(call), "(waiting)" * (call in waited)])
+    )
 
 
 def _arguments(call: Call, rivals: list[Call]) -> str:

@@ -29,7 +29,9 @@ class TextReport:
         sections = [
             self._excerpts(diagnosis),
             self._traceback(diagnosis.raised) if diagnosis.raised else [],
-            divergence_table(self._history, diagnosis.divergence, self._locate) if diagnosis.divergence else [],
+            divergence_table(self._history, diagnosis.divergence, self._locate)
+            if diagnosis.divergence
+            else [],
             self._stacks() if _shows_stacks(diagnosis) else [],
             [
                 *([f"Fix: {diagnosis.fix}"] if diagnosis.fix else []),
@@ -54,7 +56,10 @@ class TextReport:
         code = textwrap.dedent("\n".join(known.values())).split("\n")
         return [
             self._name(place.frame),
-            *(f"{'>' if n == line else ' '} {n:4} | {text[:200]}" for n, text in zip(known, code, strict=False)),
+            *(
+                f"{'>' if n == line else ' '} {n:4} | {text[:200]}"
+                for n, text in zip(known, code, strict=False)
+            ),
         ]
 
     def _traceback(self, raised: Raised) -> list[str]:
@@ -86,7 +91,9 @@ class TextReport:
             frames = list(run)
             if is_library:
                 libraries = ", ".join(dict.fromkeys(frame.library for frame in frames))
-                lines.append(f"  ({count_of(len(frames), 'frame')} of {libraries}, ending in {frames[-1].function})")
+                lines.append(
+                    f"  ({count_of(len(frames), 'frame')} of {libraries}, ending in {frames[-1].function})"
+                )
                 continue
             for frame in frames:
                 text = (self._history.sources.text(frame.file, frame.line) or "").strip()[:200]

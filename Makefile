@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The releases that the catalogue's expectations were measured on.
+PINS ?= torch==2.13.0 pytorch-lightning==2.6.6
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench install
+
+demo: install
+	$(BIN)/hangproof repros --verbose log_dir_rank_zero
+
+test: install
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/run.py
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml Makefile
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(PINS) --editable '.[lightning,dev]'
+	touch $@

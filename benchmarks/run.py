@@ -1,0 +1,98 @@
+"""Measure hangproof beside its peers, in one run. Usage: python benchmarks/run.py [NAME...]"""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import xml.etree.ElementTree as ElementTree
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torch.distributed.constants import default_pg_timeout
+
+import hangproof
+
+JOBS = Path(__file__).parent / "jobs"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+ROUNDS = 5
+
+
+def spread(values: Sequence[float], unit: str, digits: int = 2) -> str:
+    low, middle, high = (f"{v:.{digits}f}" for v in (min(values), statistics.median(values), max(values)))
+    return f"{middle} {unit} ({low} to {high}, n={len(values)})"
+
+
+def further_tests(scratch: Path) -> None:
+    """The time of each two-rank test after the first, as pytest reports it."""
+    seconds = {}
+    for name in ("under_ranks", "under_multi_process_test_case"):
+        report = scratch / f"{name}.xml"
+        argv = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-c",
+            os.devnull,
+            f"--rootdir={scratch}",
+            "--noconftest",
+        ]
+        subprocess.run([*argv, f"--junitxml={report}", JOBS / f"{name}.py"], check=True, capture_output=True)
+        seconds[name] = [float(case.attrib["time"]) for case in ElementTree.parse(report).iter("testcase")][
+            1:
+        ]
+    ours, theirs = seconds.values()
+    print("each further two-rank test")
+    print("  hangproof             ", spread(ours, "s", 3))
+    print("  MultiProcessTestCase  ", spread(theirs, "s"))
+    print(
+        f"  ratio                  1/{statistics.median(theirs) / statistics.median(ours):.1f} (target: 1/15)"
+    )
+
+
+def verdict_delay(scratch: Path) -> None:
+    """From the last rank's blocking call until `run` has returned, with every process gone."""
+    print(f"last rank blocked to verdict (target: 0.5 s; gloo's own timeout: {default_pg_timeout})")
+    for kind in ("mismatch", "cycle"):
+        delays = []
+        for _ in range(2 * ROUNDS):
+            hangproof.run(JOBS / "hang.py", args=[kind], cwd=scratch, out=scratch / "runs", expect="hang")
+            delays.append(time.time() - max(float(path.read_text()) for path in scratch.glob("blocked-*")))
+        ratio = default_pg_timeout.total_seconds() / statistics.median(delays)
+        print(f"  {kind:22}", spread(delays, "s", 3), f"1/{ratio:,.0f} of gloo's timeout")
+
+
+def recording_cost(scratch: Path) -> None:
+    """The calling thread's CPU time per all_reduce between two ranks, in alternating runs."""
+    script = JOBS / "collectives.py"
+    for mode in ("queued", "blocking"):
+        plain, recorded = [], []
+        for _ in range(ROUNDS):
+            subprocess.run([*TORCHRUN, script, mode], cwd=scratch, check=True, capture_output=True)
+            plain.append(float((scratch / "microseconds").read_text()))
+            hangproof.run(script, args=[mode], cwd=scratch, out=scratch / "runs")
+            recorded.append(float((scratch / "microseconds").read_text()))
+        before, after = statistics.median(plain), statistics.median(recorded)
+        print(f"CPU per collective, {mode}")
+        print("  torchrun              ", spread(plain, "µs", 1))
+        print("  hangproof             ", spread(recorded, "µs", 1))
+        print(f"  added                  {after - before:.1f} µs, x{after / before:.2f} (target: 40 µs)")
+
+
+BENCHMARKS: dict[str, Callable[[Path], None]] = {
+    "tests": further_tests,
+    "verdict": verdict_delay,
+    "recording": recording_cost,
+}
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        sys.exit(f"error: no benchmark is called {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            BENCHMARKS[name](Path(folder))
