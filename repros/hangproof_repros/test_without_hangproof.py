@@ -16,6 +16,8 @@ STILL_SECONDS = 3
 # Loaded into torchrun and its workers: it only makes importing hangproof impossible, and shows stacks.
 SITECUSTOMIZE = """
 import faulthandler, os, signal, sys
+set_handler = signal.signal  # Lightning resets every handler after `fit`
+signal.signal = lambda number, handler: number == signal.SIGUSR2 or set_handler(number, handler)
 sys.modules["hangproof"] = sys.modules["hangproof_repros"] = None
 if "RANK" in os.environ:
     faulthandler.register(signal.SIGUSR2, os.open(f"stack-{os.getpid()}", os.O_WRONLY | os.O_CREAT))

@@ -126,7 +126,7 @@ def _finished(referee: Referee, backend: str | None) -> Diagnosis:
         summary = f"{name_ranks(alone)} never formed a process group, so nothing was tested"
         fix = "call torch.distributed.init_process_group(), or choose a distributed strategy."
         return Diagnosis(Outcome.INCONCLUSIVE, Cause.NO_PROCESS_GROUP, True, summary, fix=fix)
-    if len(history.ranks) > 1 and all(len(group.members) == 1 for group in history.made):
+    if len(history.ranks) > 1 and {len(group.members) for group in history.made} == {1}:
         summary = "each rank formed a process group of its own, so nothing was tested"
         fix = "take the rank and the world size from the environment."
         return Diagnosis(Outcome.INCONCLUSIVE, Cause.NO_PROCESS_GROUP, True, summary, fix=fix)

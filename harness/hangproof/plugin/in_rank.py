@@ -192,9 +192,10 @@ class RankPlugin:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
         """Plugins that split or sample the tests must not drop the one that we were given."""
-        wanted = self._request.nodeid
+        wanted = self._request.nodeid.partition("::")[2]  # the file's part depends on how it was named
         # xdist's loadgroup may add "@" and the group's name to an id.
-        collected = [item for item in items if wanted == item.nodeid or wanted.startswith(f"{item.nodeid}@")]
+        collected = [item for item in items if f"{wanted}@".startswith(f"{item.nodeid.partition('::')[2]}@")]
+        collected = sorted(collected, key=lambda item: len(item.nodeid))[-1:]
         items[:] = collected
         result = yield
         items[:] = collected

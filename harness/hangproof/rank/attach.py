@@ -7,6 +7,7 @@ import faulthandler
 import os
 import signal
 import time
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +16,7 @@ from hangproof.ledger.writer import Writer
 from hangproof.model import frames
 from hangproof.rank import recorder as recording
 from hangproof.rank import sites
-from hangproof.rank.patching import hide_modules_from_dynamo, when_imported
+from hangproof.rank.patching import hide_modules_from_dynamo, when_imported, wrap
 
 _OLDEST_TORCH = (2, 4)
 _hooked = False
@@ -29,6 +30,7 @@ def install_hooks() -> None:
     if not _hooked:
         _hooked = True
         os.register_at_fork(after_in_child=_forget_parent)
+        wrap(signal, "signal", _keep_dump_handler)
         when_imported("torch", _hook_torch)
 
 
@@ -64,6 +66,14 @@ def _listen(stem: str) -> None:
             _wakeup_fds.add(handled)
         else:
             signal.set_wakeup_fd(theirs)
+
+
+def _keep_dump_handler(original: Callable[..., Any], number: int, handler: Any) -> Any:
+    """Lightning ends `fit` by restoring every signal's handler, and Python does not know of faulthandler's."""
+    __tracebackhide__ = True
+    if number == stacks.DUMP_SIGNAL and handler == signal.SIG_DFL:
+        return signal.SIG_DFL
+    return original(number, handler)
 
 
 def _forget_parent() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from types import CodeType, FrameType, TracebackType
@@ -24,7 +25,7 @@ class Sites:
     def at(self, top: FrameType | None, label: str = "", origin: int = 0) -> int:
         if top is None:
             # Autograd runs CUDA hooks on a thread of its own, on behalf of the thread in `backward`.
-            top = sys._current_frames().get(threading.main_thread().ident or 0)
+            top = _main_thread_frame()
         parts: list[object] = [label, origin]
         frame = top
         while frame is not None:
@@ -76,6 +77,17 @@ class Sites:
         site = self._writer.define("site", stack=stack, label=label, origin=self._stacks[origin])
         self._stacks[site] = stack
         return site
+
+
+def _main_thread_frame() -> FrameType | None:
+    # On Python 3.11, a collection inside `_current_frames` deadlocks if it frees a `threading.local`.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _unwound(traceback: TracebackType | None) -> Stack:

@@ -1,0 +1,90 @@
+import pytest
+from histories import block, call, group_of, leave, new_history
+
+from hangproof.judge import waiting
+from hangproof.judge.diagnose import diagnose
+from hangproof.judge.referee import Referee
+from hangproof.model.diagnosis import Ending
+from hangproof.model.history import KEPT_CALLS, State
+
+PAIR = group_of(0, 1)
+
+
+def test_a_call_that_may_yet_be_rejected_proves_nothing_until_its_rank_dies():
+    history = new_history(2)
+    call(history, 0, "all_reduce", PAIR)
+    call(history, 1, "all_reduce", PAIR, count=5, state=State.CALLED)
+    assert Referee(history).mismatches() == []
+    leave(history, 1, -6)
+    assert [mismatch.what for mismatch in Referee(history).mismatches()] == ["size"]
+
+
+def test_a_rejected_call_gives_its_slot_back():
+    history = new_history(2)
+    history.withdraw(call(history, 0, "all_gather", PAIR, state=State.CALLED))
+    for rank in (0, 1):
+        call(history, rank, "barrier", PAIR)
+    assert Referee(history).mismatches() == []
+    assert history.ranks[0].collectives == 1
+
+
+@pytest.mark.parametrize(
+    ("first_wait", "proven"), [({}, True), ({"timeout": 5}, False), ({"other_threads": 1}, False)]
+)
+def test_a_cycle_is_proof_only_if_nothing_else_can_end_it(first_wait, proven):
+    history = new_history(2)
+    block(history, call(history, 0, "send", PAIR, peer=1), **first_wait)
+    block(history, call(history, 1, "send", PAIR, peer=0))
+    assert bool(waiting.endless_waits(history)) == proven
+
+
+def test_nothing_is_proven_from_an_incomplete_ledger():
+    history = new_history(2)
+    block(history, call(history, 0, "barrier", PAIR))
+    leave(history, 1)
+    assert waiting.endless_waits(history)
+    history.ranks[1].gap = "recording stopped"
+    assert not waiting.endless_waits(history)
+
+
+def test_a_receiver_of_a_broadcast_needs_only_the_root():
+    history = new_history(3)
+    for rank in (0, 1):
+        block(history, call(history, rank, "broadcast", group_of(0, 1, 2), peer=0))
+    leave(history, 2)
+    assert waiting.endless_waits(history) == []
+
+
+def test_ranks_that_agree_and_still_wait_blame_no_rank():
+    history = new_history(2)
+    for rank in (0, 1):
+        block(history, call(history, rank, "all_reduce", PAIR))
+    found = diagnose(Referee(history), Ending("stall", 60))
+    assert (found.cause, found.certain, found.culprits) == ("stalled-collective", False, ())
+
+
+def test_another_backend_than_the_one_asked_for_is_inconclusive():
+    history = new_history(2)
+    for rank in (0, 1):
+        call(history, rank, "barrier", PAIR)
+        leave(history, rank)
+    found = diagnose(Referee(history), Ending("exited"), backend="nccl")
+    assert (found.outcome, found.summary) == ("inconclusive", "the job was asked to use nccl, but used gloo")
+
+
+def test_a_long_history_stays_bounded_and_keeps_an_early_swap():
+    history = new_history(2)
+    referee = Referee(history)
+    for rank, lines in enumerate([(1, 2), (2, 1)]):
+        for line in lines:
+            call(history, rank, "all_reduce", PAIR, line)
+    for step in range(5 * KEPT_CALLS):
+        for rank in (0, 1):
+            call(history, rank, "barrier", PAIR, 3)
+        if step % 1000 == 0:
+            assert referee.mismatches() == []
+    assert len(history.slots[PAIR]) <= 2 * KEPT_CALLS + 1000
+    assert len(history.ranks[0].calls) <= 2 * KEPT_CALLS
+    for rank in (0, 1):
+        leave(history, rank)
+    assert diagnose(referee, Ending("exited")).cause == "reordered-collectives"
