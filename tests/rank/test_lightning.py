@@ -29,7 +29,7 @@ class Model(Base):
             self.log(name, 1.0, sync_dist=True)  # here
 trainer.fit(Model(), data)
 """),
-    "metric synced on one rank": ("hang", "extra-collective", [0], """
+    "metric synced on one rank": ("desync", "extra-collective", [0], """
 class Model(Base):
     def on_train_epoch_end(self):
         if self.trainer.is_global_zero:
@@ -76,10 +76,8 @@ def test_diagnosis(run_job, outcome, cause, culprits, body):
 def test_a_compiled_module_that_logs_under_names_of_its_own_passes(run_job):
     body = """
 class Model(Base):
-    def training_step(self, batch):
-        loss = self.net(batch).sum()
-        self.log(f"loss of rank {rank}", loss, sync_dist=True, on_epoch=True)
-        return loss
+    def on_train_batch_end(self, outputs, *_):
+        self.log(f"loss of rank {rank}", outputs["loss"], sync_dist=True, on_epoch=True)
 trainer.fit(torch.compile(Model(), backend="eager"), data)
 ours = [code() for code in torch._dynamo.convert_frame.input_codes.seen if "hangproof/" in code().co_filename]
 assert not ours, ours

@@ -105,3 +105,19 @@ def test_a_recorder_that_cannot_write_warns_once_and_lets_the_job_finish(run_job
     assert (verdict.outcome, verdict.cause, verdict.exit_codes) == ("inconclusive", "missing-record", [0, 0])
     assert (Path(verdict.run_dir) / "rank-1.stdout.log").read_text() == "4.0\n"
     assert (Path(verdict.run_dir) / "rank-1.stderr.log").read_text().count("hangproof: warning") == 1
+
+
+def test_a_group_is_freed_after_its_reducer_and_not_by_it(run_job):
+    verdict = run_job("""
+        import weakref
+        own = dist.new_group()
+        reducer, group = DDP(nn.Linear(4, 1), process_group=own).reducer, weakref.ref(own)
+        dist.barrier()
+        dist.destroy_process_group(own)
+        del own
+        __import__("gc").collect()
+        assert group() is not None
+        del reducer
+        assert group() is None
+    """)
+    assert verdict.outcome == "pass", verdict.report

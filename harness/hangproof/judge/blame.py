@@ -167,7 +167,8 @@ def _extra_or_skipped(callers: Camp, others: Camp) -> Blame:
     if callers.always_went_on_to(others.call):
         return extra
     beside = others.stack or callers.previous
-    depth, guard = paths.guard(sources, callers.stack, beside) or (0, None)
+    guards = (paths.guard(sources, stack, beside) for stack in (callers.stack, call.site.origin))
+    depth, guard = next(filter(None, guards), (0, None))
     in_hook = paths.is_hook(callers.stack, beside)
     if in_hook and not habitual and not (guard and guard.special is False):
         return extra

@@ -35,8 +35,24 @@ _FORWARD = Hidden(
 )
 _LIGHTNING = r"lightning(/pytorch)?/"
 
-# The outermost library frame that matches `path:function` names the call.
+# The first entry that matches the `path:function` of a library frame names the call.
 _HIDDEN: list[tuple[str, Hidden]] = [
+    (
+        _LIGHTNING + r"trainer/connectors/logger_connector/result\.py:.*",
+        Hidden(
+            "self.log(sync_dist=True)",
+            "Synced metrics are reduced one by one, and paired by their order, not by their names.",
+            _SAME_METRICS,
+        ),
+    ),
+    (
+        _LIGHTNING + r"callbacks/model_checkpoint\.py:.*",
+        Hidden(
+            "ModelCheckpoint",
+            "ModelCheckpoint makes collectives that depend on the monitored value, so the ranks have to agree on it.",
+            _SYNC_MONITOR,
+        ),
+    ),
     (
         _LIGHTNING + r"trainer/trainer\.py:log_dir",
         Hidden(
@@ -62,27 +78,11 @@ _HIDDEN: list[tuple[str, Hidden]] = [
         ),
     ),
     (
-        _LIGHTNING + r"callbacks/model_checkpoint\.py:.*",
-        Hidden(
-            "ModelCheckpoint",
-            "ModelCheckpoint makes collectives that depend on the monitored value, so the ranks have to agree on it.",
-            _SYNC_MONITOR,
-        ),
-    ),
-    (
         _LIGHTNING + r"callbacks/early_stopping\.py:.*",
         Hidden(
             "EarlyStopping",
             "EarlyStopping reduces its decision, but only on ranks that have the monitored metric.",
             _SYNC_MONITOR,
-        ),
-    ),
-    (
-        _LIGHTNING + r"trainer/connectors/logger_connector/result\.py:.*",
-        Hidden(
-            "self.log(sync_dist=True)",
-            "Synced metrics are reduced one by one, and paired by their order, not by their names.",
-            _SAME_METRICS,
         ),
     ),
     (
@@ -171,12 +171,11 @@ def _path(frame: Frame) -> str:
 def hidden_call(stack: Stack) -> Hidden | None:
     """The framework call, below the user's innermost frame, that hides this collective."""
     last_user = max((i for i, frame in enumerate(stack) if not frame.library), default=-1)
-    for depth in range(last_user + 1, len(stack)):
-        for pattern, hidden in _HIDDEN:
-            if re.search(pattern, _path(stack[depth])) and (
-                hidden is not _BACKWARD or depth == len(stack) - 1
-            ):
-                return hidden
+    paths = [_path(frame) for frame in stack[last_user + 1 :]]
+    for pattern, hidden in _HIDDEN:
+        # Python code that runs during backward, such as a hook, is not DDP's reducer.
+        if any(re.search(pattern, path) for path in (paths[-1:] if hidden is _BACKWARD else paths)):
+            return hidden
     return None
 
 

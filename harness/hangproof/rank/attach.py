@@ -97,11 +97,11 @@ def _hook_torch(torch: ModuleType) -> None:
             raise RuntimeError(f"recording needs torch 2.4 or later, and this is {version}")
         if not torch.distributed.is_available():
             raise RuntimeError("this build of torch has no torch.distributed")
-        from hangproof.rank import groups, kernels, landmarks, waits
+        from hangproof.rank import groups, kernels, landmarks, teardown, waits
         from hangproof.rank.adapters import lightning
 
         hide_modules_from_dynamo(recording, sites, writer, frames, groups, kernels, landmarks, waits)
-        for part in (kernels, groups, waits, landmarks, lightning):
+        for part in (kernels, groups, waits, landmarks, teardown, lightning):
             part.install()
     except Exception as error:
         _unhookable = str(error)
