@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import statistics
 import subprocess
@@ -17,7 +18,7 @@ from torch.distributed.constants import default_pg_timeout
 import hangproof
 
 JOBS = Path(__file__).parent / "jobs"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 ROUNDS = 5
 
 
@@ -67,20 +68,34 @@ def verdict_delay(scratch: Path) -> None:
 
 
 def recording_cost(scratch: Path) -> None:
-    """The calling thread's CPU time per all_reduce between two ranks, in alternating runs."""
+    """The calling thread's CPU time per all_reduce, in alternating runs of 20 rounds each.
+
+    Sleeping and waking cost CPU too, and vary with the machine's other work. So each run gives its best
+    round, as `timeit` does, and its median one.
+    """
     script = JOBS / "collectives.py"
-    for mode in ("queued", "blocking"):
-        plain, recorded = [], []
+    for nproc in (1, 2):
+        rounds: dict[str, list[list[float]]] = {"torchrun": [], "an empty kernel": [], "hangproof": []}
         for _ in range(ROUNDS):
-            subprocess.run([*TORCHRUN, script, mode], cwd=scratch, check=True, capture_output=True)
-            plain.append(float((scratch / "microseconds").read_text()))
-            hangproof.run(script, args=[mode], cwd=scratch, out=scratch / "runs")
-            recorded.append(float((scratch / "microseconds").read_text()))
-        before, after = statistics.median(plain), statistics.median(recorded)
-        print(f"CPU per collective, {mode}")
-        print("  torchrun              ", spread(plain, "µs", 1))
-        print("  hangproof             ", spread(recorded, "µs", 1))
-        print(f"  added                  {after - before:.1f} µs, x{after / before:.2f} (target: 40 µs)")
+            for name, runs in rounds.items():
+                if name == "hangproof":
+                    hangproof.run(script, nproc, cwd=scratch, out=scratch / "runs")
+                else:
+                    argv = [*TORCHRUN, f"--nproc-per-node={nproc}", str(script), name]
+                    subprocess.run(argv, cwd=scratch, check=True, capture_output=True)
+                runs.append(json.loads((scratch / "microseconds").read_text()))
+        estimates: dict[str, Callable[[list[float]], float]] = {"best": min, "median": statistics.median}
+        for label, estimate in estimates.items():
+            print(f"CPU per collective, {nproc} rank(s), {label} round (target: 40 µs added)")
+            plain = statistics.median(map(estimate, rounds["torchrun"]))
+            for name, runs in rounds.items():
+                values = [estimate(run) for run in runs]
+                middle = statistics.median(values)
+                print(
+                    f"  {name:22}",
+                    spread(values, "µs", 1),
+                    f"{middle - plain:+.1f} µs, x{middle / plain:.2f}",
+                )
 
 
 BENCHMARKS: dict[str, Callable[[Path], None]] = {

@@ -1,6 +1,5 @@
 """No correct schedule is flagged, at any prefix, and every deadlock is found."""
 
-from histories import Player, group_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +8,7 @@ from hangproof.judge.diagnose import diagnose
 from hangproof.judge.referee import Referee
 from hangproof.model.diagnosis import Ending
 from hangproof.verdicts import conclude
+from histories import Player, group_of
 
 
 @st.composite

@@ -1,11 +1,11 @@
 import pytest
-from histories import block, call, group_of, leave, new_history
 
 from hangproof.judge import waiting
 from hangproof.judge.diagnose import diagnose
 from hangproof.judge.referee import Referee
 from hangproof.model.diagnosis import Ending
 from hangproof.model.history import KEPT_CALLS, State
+from histories import block, call, group_of, leave, new_history
 
 PAIR = group_of(0, 1)
 

@@ -1,7 +1,6 @@
-from histories import block, call, group_of, new_history
-
 from hangproof.judge.referee import Referee
 from hangproof.launch.clocks import ProofClock, StallClock
+from histories import block, call, group_of, new_history
 
 
 def first_time(condition, seconds=100):

@@ -2,7 +2,6 @@ import os
 from pathlib import Path
 
 import pytest
-from histories import group_of, new_history
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +12,7 @@ from hangproof.ledger.stacks import parse_dump
 from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame
 from hangproof.rank.recorder import Recorder
+from histories import group_of, new_history
 
 PAIR = group_of(0, 1)
 

@@ -1,6 +1,7 @@
 """Real Lightning jobs beyond the catalogue. The line that ends in `# here` must come first in `sites`."""
 
 import pytest
+
 from support import marked_lines
 
 PRELUDE = """\
@@ -69,7 +70,9 @@ trainer.strategy.barrier()
 @pytest.mark.parametrize(("outcome", "cause", "culprits", "body"), BROKEN.values(), ids=BROKEN)
 def test_diagnosis(run_job, outcome, cause, culprits, body):
     verdict = run_job(body, prelude=PRELUDE, stall=3 if cause == "stalled-rank" else 60)
-    assert (verdict.outcome, verdict.cause, verdict.culprit_ranks) == (outcome, cause, culprits), verdict.report
+    assert (verdict.outcome, verdict.cause, verdict.culprit_ranks) == (outcome, cause, culprits), (
+        verdict.report
+    )
     assert [verdict.sites[0].line] == marked_lines(verdict.sites[0].file), verdict.report
 
 

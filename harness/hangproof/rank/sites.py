@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import threading
+from operator import is_
 from types import CodeType, FrameType, TracebackType
 
 from hangproof.ledger.writer import Writer
@@ -16,9 +17,9 @@ _MAX_MESSAGE = 2000
 class Sites:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._ids: dict[tuple[object, ...], int] = {}
+        self._seen: dict[tuple[object, ...], list[tuple[list[CodeType], int]]] = {}
         self._stacks: dict[int, Stack] = {0: ()}
-        self._codes: dict[int, CodeType] = {}  # kept alive, so that the ids in the keys stay theirs
+        self._definitions: dict[Frame, int] = {}
         self._blamed = (0, 0)
         self._exceptions: dict[tuple[str, Stack], int] = {}
 
@@ -26,25 +27,28 @@ class Sites:
         if top is None:
             # Autograd runs CUDA hooks on a thread of its own, on behalf of the thread in `backward`.
             top = _main_thread_frame()
-        parts: list[object] = [label, origin]
+        key: list[object] = [label, origin]
+        codes = []
         frame = top
         while frame is not None:
-            parts += (id(frame.f_code), frame.f_lasti)
+            key.append(frame.f_lasti)
+            codes.append(frame.f_code)
             frame = frame.f_back
-        key = tuple(parts)
-        site = self._ids.get(key)
-        if site is None:
-            site = self._ids[key] = self._define(self._walk(top), label, origin)
+        # Hashing a code object is slow, so they are only compared.
+        candidates = self._seen.setdefault(tuple(key), [])
+        for known, site in candidates:
+            if all(map(is_, known, codes)):
+                return site
+        site = self._define(_walk(top), label, origin)
+        candidates.append((codes, site))
         return site
 
     def at_definition(self, code: CodeType) -> int:
         """A site for a function's first line."""
-        key = (code,)
-        if key not in self._ids:
-            self._ids[key] = self._define(
-                (frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0
-            )
-        return self._ids[key]
+        frame = frame_at(code.co_filename, code.co_firstlineno, code.co_name)
+        if frame not in self._definitions:
+            self._definitions[frame] = self._define((frame,), "", 0)
+        return self._definitions[frame]
 
     def of_exception(self, error: BaseException) -> int:
         origin = self._blamed[1] if self._blamed[0] == id(error) else 0
@@ -64,15 +68,6 @@ class Sites:
         if origin and all(frame.library for frame in _unwound(error.__traceback__)):
             self._blamed = (id(error), origin)
 
-    def _walk(self, frame: FrameType | None) -> Stack:
-        frames: list[Frame] = []
-        while frame is not None:
-            code = frame.f_code
-            self._codes[id(code)] = code
-            frames.append(frame_at(code.co_filename, frame.f_lineno, code.co_name))
-            frame = frame.f_back
-        return _visible(frames[::-1])
-
     def _define(self, stack: Stack, label: str, origin: int) -> int:
         site = self._writer.define("site", stack=stack, label=label, origin=self._stacks[origin])
         self._stacks[site] = stack
@@ -88,6 +83,14 @@ def _main_thread_frame() -> FrameType | None:
     finally:
         if collecting:
             gc.enable()
+
+
+def _walk(frame: FrameType | None) -> Stack:
+    frames: list[Frame] = []
+    while frame is not None:
+        frames.append(frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        frame = frame.f_back
+    return _visible(frames[::-1])
 
 
 def _unwound(traceback: TracebackType | None) -> Stack:
