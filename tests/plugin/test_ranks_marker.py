@@ -217,8 +217,12 @@ def test_warning():
 @pytest.mark.ranks(2)
 def test_nested():
     hangproof.run(__file__)
+
+@pytest.mark.ranks(2)
+def test_spawns():
+    torch.multiprocessing.spawn(print, nprocs=2)
 """).runpytest_subprocess("-vv")
-    result.assert_outcomes(failed=10, errors=2, passed=1)
+    result.assert_outcomes(failed=11, errors=2, passed=1)
     result.stdout.fnmatch_lines_random(
         [
             "ERROR test_job.py::test_setup - [[]rank 1] AssertionError: in setup",
@@ -233,6 +237,7 @@ def test_nested():
             "FAILED test_job.py::test_skip_hides_no_failure - *after the skip",
             "FAILED test_job.py::test_warning - *made an error",
             "FAILED test_job.py::test_nested - *a rank cannot launch a job of its own*",
+            "FAILED test_job.py::test_spawns - *cannot start ranks of its own*",
         ]
     )
 

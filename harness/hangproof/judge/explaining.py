@@ -147,7 +147,10 @@ def _places(blame: Blame, call: Call, answer: Call | None) -> tuple[Place, ...]:
     if blame.cause == Cause.HIDDEN_EXCEPTION and callers.exception:
         candidates.insert(0, (callers.rank, innermost_user_frame(callers.exception.stack)))
     candidates.append((callers.rank, _parting_line(callers, others) or own_line))
-    candidates.append((others.rank, answer.site.user_frame if answer else _exit_line(others)))
+    if answer is None:
+        candidates.append((others.rank, _exit_line(others)))
+    elif answer.site.origin or not frameworks.own_doing(answer.site.stack):
+        candidates.append((others.rank, answer.site.user_frame))
     return places_of(candidates)
 
 

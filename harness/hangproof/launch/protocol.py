@@ -33,14 +33,6 @@ class StartRank(NamedTuple):
     spawn: bool
 
 
-class StartCommand(NamedTuple):
-    """Comes with the command's stdin, stdout and stderr."""
-
-    argv: tuple[str, ...]
-    env: dict[str, str]
-    cwd: str
-
-
 class StartStore(NamedTuple):
     """Comes with a listening socket."""
 

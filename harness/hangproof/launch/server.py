@@ -104,8 +104,6 @@ class Server:
     def _obey(self, message: object, fds: list[int]) -> bool:
         if isinstance(message, protocol.StartRank):
             self._fork(lambda: self._become_rank(message, fds))
-        elif isinstance(message, protocol.StartCommand):
-            self._fork(lambda: _become_command(message, fds))
         elif isinstance(message, protocol.StartStore):
             self._fork(lambda: _host_store(fds[0]))
         elif isinstance(message, protocol.Sweep):
@@ -156,7 +154,10 @@ class Server:
         os.close(self._wake)
 
     def _become_rank(self, request: protocol.StartRank, streams: list[int]) -> None:
-        _take_over(streams, request.cwd)
+        for target, stream in enumerate(streams):
+            os.dup2(stream, target)
+            os.close(stream)
+        os.chdir(request.cwd)
         if request.spawn:
             fd = protocol.in_memory_file(request.assignment)
             os.set_inheritable(fd, True)
@@ -165,20 +166,6 @@ class Server:
         os.environ.clear()
         os.environ.update({**request.env, **self._set_by_imports})
         forked.run(request.assignment)
-
-
-def _take_over(streams: list[int], cwd: str) -> None:
-    for target, fd in enumerate(streams):
-        os.dup2(fd, target)
-        os.close(fd)
-    os.chdir(cwd)
-
-
-def _become_command(request: protocol.StartCommand, streams: list[int]) -> None:
-    _take_over(streams, request.cwd)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
-        signal.signal(number, signal.SIG_DFL)
-    os.execvpe(request.argv[0], request.argv, request.env)
 
 
 def _host_store(listener: int) -> None:

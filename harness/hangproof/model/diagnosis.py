@@ -13,7 +13,7 @@ from hangproof.model.verdict import Cause, Outcome
 class Ending(NamedTuple):
     """Why supervision stopped."""
 
-    reason: Literal["exited", "proof", "stall", "timeout", "signal", "cut short"]
+    reason: Literal["exited", "proof", "stall", "timeout", "signal"]
     seconds: float = 0.0  # the limit that was reached
     signal: int = 0
 

@@ -16,6 +16,7 @@ import pytest
 from _pytest.config import get_config
 from _pytest.runner import runtestprotocol
 
+from hangproof.model.errors import UsageError
 from hangproof.plugin import RANK_PLUGIN, measuring
 from hangproof.plugin.fixtures import DistEnv
 from hangproof.plugin.marker import Case
@@ -83,6 +84,7 @@ def run_test(request: Request) -> None:
         session = cleanup.enter_context(_session(config))
         item = rank_plugin.collect(session)
         os.chdir(start_in)
+        _refuse_nested_ranks()
         rank_plugin.join_group()
         config.hook.pytest_runtest_protocol(item=item, nextitem=None)
     if rank_plugin.failed:
@@ -125,6 +127,20 @@ class _Silent:
         if name.startswith(("pytest_", "__")):
             raise AttributeError(name)
         return getattr(self._terminal, name)
+
+
+def _refuse_nested_ranks() -> None:
+    """They would inherit this job's rendezvous, and hang in it."""
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        __tracebackhide__ = True
+        raise UsageError(
+            "a test marked `ranks` cannot start ranks of its own (mp.spawn, ddp_spawn). "
+            "Use the ranks that it has (strategy='ddp'), or drop the marker"
+        )
+
+    for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+        vars(sys.modules[module])["start_processes"] = refuse
 
 
 def _override(options: object) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import os
 import signal
-import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -34,16 +33,13 @@ def install_hooks() -> None:
         when_imported("torch", _hook_torch)
 
 
-def open_ledger(folder: str, rank: int, world_size: int, **header: Any) -> None:
+def open_ledger(folder: str, rank: int, world_size: int) -> None:
     recording.seat = (rank, world_size)
-    pid, host = os.getpid(), os.uname().nodename
+    pid = os.getpid()
     stem = os.path.join(folder, f"rank-{rank}-{pid}-{os.urandom(2).hex()}")
     try:
         _listen(stem)
-        ledger = Writer(
-            stem,
-            {"rank": rank, "world_size": world_size, "pid": pid, "host": host, "time": time.time(), **header},
-        )
+        ledger = Writer(stem, {"rank": rank, "world_size": world_size, "pid": pid})
     except OSError as error:
         recording.warn(f"cannot record in {folder} ({error.strerror})")
         return

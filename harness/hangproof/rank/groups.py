@@ -65,8 +65,6 @@ def install() -> None:
     def forming(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         is_default = not given["global_ranks_in_group"]
-        if is_default and recording.on_init and given["backend"] != "fake":
-            recording.on_init(given["group_rank"], given["group_size"])
         recorder = recording.active
         if recorder is None or given["backend"] == "fake":
             return original(*args, **kwargs)

@@ -8,7 +8,6 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable
 from types import FrameType
 
 from hangproof.ledger import records
@@ -152,7 +151,6 @@ class Recorder:
 
 active: Recorder | None = None
 seat: tuple[int, int] | None = None  # this process's rank and world size, once they are known
-on_init: Callable[[int, int], None] | None = None  # called with the same before a default group forms
 
 
 def give_up(error: Exception) -> None:
