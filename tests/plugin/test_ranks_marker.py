@@ -229,6 +229,7 @@ def test_spawns():
             "ERROR test_job.py::test_teardown - [[]rank 0] AssertionError: in teardown",
             "FAILED test_job.py::test_teardown_barrier - [[]rank 1] AssertionError: the real failure",
             "FAILED test_job.py::test_dies - *CRASH: rank 1 died of SIGABRT",
+            "  test_job.py:* in test_dies",
             "FAILED test_job.py::test_vanishes - *ranks 0 and 1 exited before the test had finished",
             "FAILED test_job.py::test_no_group - *INCONCLUSIVE*",
             "FAILED test_job.py::test_no_hang - *expected hang, but got pass",

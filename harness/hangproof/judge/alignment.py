@@ -33,7 +33,7 @@ def sequences(history: History, group: Group, ranks: tuple[int, int]) -> tuple[l
 def first_divergence(sources: Sources, a: Sequence[Call], b: Sequence[Call], stop: int) -> int:
     """The position, at or before `stop`, at which the ranks left the common path for good."""
     sites_a, sites_b = {call.site.identity for call in a}, {call.site.identity for call in b}
-    rejoined: set[frozenset[int]] = set()
+    harmless: set[frozenset[int]] = set()  # pairs of sites that have been passed over
     position = 0
     while position < stop:
         end = position
@@ -42,16 +42,19 @@ def first_divergence(sources: Sources, a: Sequence[Call], b: Sequence[Call], sto
         rejoins = end < min(len(a), len(b)) and a[end].site.identity == b[end].site.identity
         for at in range(position, end):
             pair = frozenset((a[at].site.identity, b[at].site.identity))
-            if frameworks.stands_in(a[at].site.stack) or frameworks.stands_in(b[at].site.stack):
+            if (
+                pair in harmless
+                or frameworks.stands_in(a[at].site.stack)
+                or frameworks.stands_in(b[at].site.stack)
+            ):
                 continue
             if (_is_stray(a, b, at, sites_b) or _is_stray(b, a, at, sites_a)) and not paths.are_alternatives(
                 sources, a[at].site.stack, b[at].site.stack
             ):
                 return at
-            if not rejoins and pair not in rejoined and not _are_roles(sources, a, b, at):
+            if not rejoins and not _are_roles(sources, a, b, at):
                 return at
-            if rejoins:
-                rejoined.add(pair)
+            harmless.add(pair)
         position = end + 1
     return stop
 
@@ -108,7 +111,17 @@ def swap_at(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> 
     return []
 
 
-def silent_swap_at(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:
+def first_silent_swap(sources: Sources, a: Sequence[Call], b: Sequence[Call], length: int) -> int | None:
+    """The first position, below `length`, from which matching calls were paired out of order."""
+    shared = set(map(_purpose, a)) & set(map(_purpose, b))
+    for at in range(min(len(a), len(b), length)):
+        purposes = {_purpose(a[at]), _purpose(b[at])}
+        if len(purposes) == 2 and purposes <= shared and _is_silent_swap(sources, a, b, at):
+            return at
+    return None
+
+
+def _is_silent_swap(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:
     """Calls with different arguments that all match are paired on purpose, whatever their lines."""
     positions = swap_at(sources, a, b, at)
     alike: dict[Hashable, list[Call]] = {}

@@ -58,8 +58,7 @@ class Referee:
         }
         for rank in sorted(suspects) if self.swap is None and group.backend else ():
             a, b = alignment.sequences(self.history, group, (group.members[0], rank))
-            for at in range(min(len(a), len(b), length)):
-                differ = a[at].site.identity != b[at].site.identity
-                if differ and alignment.silent_swap_at(self.history.sources, a, b, at):
-                    self.swap = (a[at], b[at])
-                    return
+            at = alignment.first_silent_swap(self.history.sources, a, b, length)
+            if at is not None:
+                self.swap = (a[at], b[at])
+                return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from hangproof.model.history import (
     Wait,
 )
 
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _OPEN_CALLS = 4096  # calls that may still be waited for
 _Record = tuple[int, int, int, int, int, int, int, float, int]
 
@@ -66,7 +68,8 @@ class Reader:
         log.formed = self.formed
         gave_up = os.path.exists(self.stem + records.GAVE_UP)
         log.gap = self.gap or ("recording stopped (the disk may be full)" if gave_up else "")
-        log.signals = tuple(n for n in (1, 2, 15) if n in self._tail(records.SIGNALS, 0))
+        handled = self._tail(records.SIGNALS, 0)
+        log.signals = tuple(int(number) for number in _STOP_SIGNALS if number in handled)
 
     def _define(self, entry: dict[str, Any]) -> None:
         kind = entry["kind"]

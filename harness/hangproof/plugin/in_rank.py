@@ -20,6 +20,7 @@ from hangproof.model.errors import UsageError
 from hangproof.plugin import RANK_PLUGIN, measuring
 from hangproof.plugin.fixtures import DistEnv
 from hangproof.plugin.marker import Case
+from hangproof.rank import attach
 from hangproof.rank import recorder as recording
 
 # The parent has selected the test, and it alone captures, logs, caches and debugs.
@@ -81,6 +82,7 @@ def run_test(request: Request) -> None:
         config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
         _override(config.option)
         config._do_configure()
+        attach.record_fatal_signals()  # pytest has just sent them to stderr
         session = cleanup.enter_context(_session(config))
         item = rank_plugin.collect(session)
         os.chdir(start_in)

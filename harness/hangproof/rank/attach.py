@@ -20,6 +20,7 @@ from hangproof.rank.patching import hide_modules_from_dynamo, when_imported, wra
 _OLDEST_TORCH = (2, 4)
 _hooked = False
 _unhookable = ""
+_dumps: int | None = None
 _wakeup_fds: set[int] = set()
 
 
@@ -48,13 +49,20 @@ def open_ledger(folder: str, rank: int, world_size: int) -> None:
         recording.give_up(RuntimeError(_unhookable))
 
 
+def record_fatal_signals() -> None:
+    """Have the run folder say where a segfault or an abort happened."""
+    if _dumps is not None:
+        faulthandler.enable(_dumps, all_threads=True)
+
+
 def _listen(stem: str) -> None:
     """Answer requests for stacks, and note the signals that the job handles."""
+    global _dumps
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    dumps = os.open(stem + records.STACKS, flags, 0o666)
-    faulthandler.register(stacks.DUMP_SIGNAL, dumps, all_threads=True)
+    _dumps = os.open(stem + records.STACKS, flags, 0o666)
+    faulthandler.register(stacks.DUMP_SIGNAL, _dumps, all_threads=True)
     if not faulthandler.is_enabled():
-        faulthandler.enable(dumps, all_threads=True)  # where a segfault or an abort happened
+        record_fatal_signals()
     handled = os.open(stem + records.SIGNALS, flags | os.O_NONBLOCK, 0o666)
     with contextlib.suppress(ValueError):  # not the main thread
         theirs = signal.set_wakeup_fd(handled, warn_on_full_buffer=False)
