@@ -24,7 +24,6 @@ from hangproof.verdicts import conclude
 
 class Result(NamedTuple):
     verdict: Verdict
-    folder: RunFolder
     signal: int  # the signal that interrupted the supervisor, or 0
     rank_signal: int = 0  # one that made a rank exit early
 
@@ -74,7 +73,7 @@ def run_job(
             archive.shrink(record)
             folder.write_report(as_json(verdict))
         announce(verdict)
-    return Result(verdict, folder, received[0] if received else 0, rank_signal)
+    return Result(verdict, received[0] if received else 0, rank_signal)
 
 
 def check(job: Job) -> None:

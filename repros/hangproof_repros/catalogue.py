@@ -30,7 +30,6 @@ class Scenario:
     needs_lightning: bool = True
     # A pair of calls with different sizes may abort the job before it can hang.
     outcomes: tuple[str, ...] = ("hang",)
-    stall: float | None = None  # for a hang that cannot be proven, and so has to be waited out
 
     @property
     def script(self) -> Path:

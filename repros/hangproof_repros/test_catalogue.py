@@ -59,7 +59,6 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path):
         nproc,
         args=["--fixed"] if fixed else [],
         backend=backend,
-        stall=scenario.stall if scenario.stall and not fixed else 60,
         cwd=tmp_path,
         out=tmp_path / "run",
         check=False,

@@ -88,9 +88,20 @@ def test_hang_xfails(dist_env):
 @pytest.mark.xfail
 def test_xpasses():
     pass
+
+def test_marked_by_conftest(dist_env):
+    torch.multiprocessing.set_start_method("spawn")  # raises if an import has chosen one
+    assert dist_env.world_size == 2
 """)
+    pytester.makeconftest("""
+        import pytest
+        def pytest_collection_modifyitems(items):
+            for item in items:
+                if item.name == "test_marked_by_conftest":
+                    item.add_marker(pytest.mark.ranks(2))
+    """)
     result = pytester.runpytest_subprocess("-rs", "--strict-markers", "-W", "error::pytest.PytestWarning")
-    result.assert_outcomes(passed=8, skipped=2, xfailed=2, xpassed=1, warnings=1)
+    result.assert_outcomes(passed=9, skipped=2, xfailed=2, xpassed=1, warnings=1)
     result.stdout.fnmatch_lines(["*UserWarning: from a rank", "SKIPPED*marked", "SKIPPED*not here (rank 1)"])
     assert (pytester.path / "torn-down-1").read_text() == "xxxx"
 
@@ -209,6 +220,14 @@ def test_skip_hides_no_failure(dist_env):
     pytest.skip() if dist_env.rank else time.sleep(0.2)
     assert False, "after the skip"
 
+@pytest.mark.ranks(3)
+def test_skip_hides_no_hang(dist_env):
+    pair = dist.new_group([0, 1])
+    dist.barrier()
+    if dist_env.rank == 2:
+        pytest.skip()
+    dist.broadcast(torch.ones(1), src=dist_env.rank, group=pair)
+
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("error")
 def test_warning():
@@ -222,7 +241,7 @@ def test_nested():
 def test_spawns():
     torch.multiprocessing.spawn(print, nprocs=2)
 """).runpytest_subprocess("-vv")
-    result.assert_outcomes(failed=11, errors=2, passed=1)
+    result.assert_outcomes(failed=12, errors=2, passed=1)
     result.stdout.fnmatch_lines_random(
         [
             "ERROR test_job.py::test_setup - [[]rank 1] AssertionError: in setup",
@@ -236,6 +255,7 @@ def test_spawns():
             "FAILED test_job.py::test_other_error - *not the expected one",
             "FAILED test_job.py::test_strict*",
             "FAILED test_job.py::test_skip_hides_no_failure - *after the skip",
+            "FAILED test_job.py::test_skip_hides_no_hang - *HANG (certain)*",
             "FAILED test_job.py::test_warning - *made an error",
             "FAILED test_job.py::test_nested - *a rank cannot launch a job of its own*",
             "FAILED test_job.py::test_spawns - *cannot start ranks of its own*",

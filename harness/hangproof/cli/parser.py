@@ -34,14 +34,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
         description="Launch a script as torchrun would, and judge it. All that follows the script is its own.",
     )
     _add_launch_options(launch)
-    _add_limits(launch, timeout=None, stall=DEFAULT_STALL)
+    _add_limits(launch, timeout=None)
     launch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, not a script")
     launch.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT")
     launch.set_defaults(command=run.run)
 
     catalogue = commands.add_parser("repros", help="run the catalogue of reported hangs, each beside its fix")
     _add_launch_options(catalogue)
-    _add_limits(catalogue, timeout=DEFAULT_TIMEOUT, stall=None)
+    _add_limits(catalogue, timeout=DEFAULT_TIMEOUT)
     catalogue.add_argument("-v", "--verbose", action="store_true", help="print each report too")
     catalogue.add_argument(
         "pattern", nargs="?", default="", metavar="PATTERN", help="part of a name, or a glob"
@@ -72,7 +72,7 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     add("--start", metavar="fork|spawn", help="default: fork, unless that could change what the script does")
 
 
-def _add_limits(parser: argparse.ArgumentParser, timeout: float | None, stall: float | None) -> None:
+def _add_limits(parser: argparse.ArgumentParser, timeout: float | None) -> None:
     def default(seconds: float | None) -> str:
         return f" (default: {seconds:g})" if seconds else ""
 
@@ -87,9 +87,9 @@ def _add_limits(parser: argparse.ArgumentParser, timeout: float | None, stall: f
     add(
         "--stall",
         type=float,
-        default=stall,
+        default=DEFAULT_STALL,
         metavar="S",
-        help=f"end it after S seconds without progress{default(stall)}",
+        help=f"end it after S seconds without progress{default(DEFAULT_STALL)}",
     )
     add(
         "--out",

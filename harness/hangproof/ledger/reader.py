@@ -51,9 +51,8 @@ class Reader:
             except (ValueError, KeyError, TypeError, RecursionError):
                 self.gap = self.gap or "its ledger is damaged"
 
-    def read_into(self, history: History, log: RankLog, last: int | None = None) -> None:
-        """Apply the new records, up to number `last`."""
-        fresh = [record for record in self._new_records() if last is None or record[0] <= last]
+    def read_into(self, history: History, log: RankLog) -> None:
+        fresh = self._new_records()
         self.read_definitions()  # after the records, as a definition is written before its first use
         if fresh and fresh[0][0] > self.position + 1:
             log.wrapped = True

@@ -34,6 +34,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
+    _take_over_if_marked(item)  # now, so that `-m multigpu` sees the mark
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    for item in session.items:  # again, for markers that a conftest.py has added since
+        _take_over_if_marked(item)
+
+
+def _take_over_if_marked(item: pytest.Item) -> None:
     plugins = item.config.pluginmanager
     if item.get_closest_marker("ranks") and not plugins.has_plugin(RANK_PLUGIN):
         from hangproof.plugin import parent

@@ -27,6 +27,7 @@ from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits
 from hangproof.model.verdict import Outcome, meets
 from hangproof.model.wording import name_ranks
 from hangproof.plugin import in_rank, marker, measuring
+from hangproof.plugin.request import Request
 from hangproof.plugin.results import Results
 
 _RESULTS = pytest.StashKey[Results]()
@@ -35,6 +36,8 @@ _SECONDS = pytest.StashKey[float]()
 
 def take_over(item: pytest.Item) -> None:
     """Fixtures and the test run in the ranks, never here."""
+    if "runtest" in vars(item):
+        return
     with contextlib.suppress(HangproofError):
         case = marker.case_of(item)
         if case.backend == "nccl" and case.nproc > 1:
@@ -50,14 +53,13 @@ def take_over(item: pytest.Item) -> None:
 
 def _launch(item: pytest.Item) -> None:
     config = item.config
-
     if config.getoption("setuponly", False):
         return
     try:
         case = marker.case_of(item)
     except HangproofError as error:
         raise pytest.fail.Exception(f"@pytest.mark.ranks: {error}", pytrace=False) from None
-    request = in_rank.Request(
+    request = Request(
         item.nodeid,
         item.path,
         getattr(item, "originalname", item.name),

@@ -109,10 +109,14 @@ class Results:
             item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
     def _only_missed(self, left: set[int]) -> bool:
-        calls = (self.verdict.first_divergence or {}).get("calls", [])
-        return self.verdict.outcome == Outcome.HANG and (
-            bool(left & set(self.verdict.culprit_ranks)) or not left & {call["rank"] for call in calls}
-        )
+        """Whether all that is wrong is that the other ranks waited for these."""
+        verdict, divergence = self.verdict, self.verdict.first_divergence
+        if verdict.outcome != Outcome.HANG:
+            return False
+        if divergence is None:
+            return bool(left & set(verdict.culprit_ranks))
+        absent = set(divergence["group"]["ranks"]) - {call["rank"] for call in divergence["calls"]}
+        return bool(absent & left) and len({(call["op"], call["root"]) for call in divergence["calls"]}) == 1
 
     def _say_which_rank(self, report: pytest.TestReport, shown: int, alike: list[int]) -> None:
         headline = f"Failed on {name_ranks(alike)} of {self.verdict.world_size}"

@@ -72,12 +72,12 @@ def _listen(stem: str) -> None:
             signal.set_wakeup_fd(theirs)
 
 
-def _keep_dump_handler(original: Callable[..., Any], number: int, handler: Any) -> Any:
+def _keep_dump_handler(original: Callable[..., Any], signalnum: int, handler: Any) -> Any:
     """Lightning ends `fit` by restoring every signal's handler, and Python does not know of faulthandler's."""
     __tracebackhide__ = True
-    if number == stacks.DUMP_SIGNAL and handler == signal.SIG_DFL:
+    if signalnum == stacks.DUMP_SIGNAL and handler == signal.SIG_DFL:
         return signal.SIG_DFL
-    return original(number, handler)
+    return original(signalnum, handler)
 
 
 def _forget_parent() -> None:
