@@ -3,74 +3,97 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import sys
 import threading
-from operator import is_
 from types import CodeType, FrameType, TracebackType
 
 from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame, Stack, frame_at
 
 _MAX_MESSAGE = 2000
+_LONG_WALK = 16  # entries of a key, two for each frame
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # their callers change
+
+
+class _Callers:
+    """Stands for all the frames above one, which cannot change while it runs.
+
+    It is kept in that frame's `f_trace`, the only slot that dies with a frame. Python calls that only
+    while something traces, and then this does nothing, as an empty slot would.
+    """
+
+    __slots__ = ()
+
+    def __call__(self, *event: object) -> None:
+        return None
 
 
 class Sites:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._seen: dict[tuple[object, ...], list[tuple[list[CodeType], int]]] = {}
+        self._seen: dict[tuple[object, ...], int] = {}
+        self._callers: dict[tuple[object, ...], _Callers] = {}
+        self._codes: dict[int, CodeType] = {}  # keeps their ids unique; hashing a code object is slow
+        self._sites: dict[tuple[Stack, str, int], int] = {}
         self._stacks: dict[int, Stack] = {0: ()}
-        self._definitions: dict[Frame, int] = {}
-        self._blamed = (0, 0)
-        self._exceptions: dict[tuple[str, Stack], int] = {}
+        self._blamed: tuple[int, Stack, int] = (0, (), 0)
+        self._exceptions: dict[tuple[str, Stack, int], int] = {}
 
     def at(self, top: FrameType | None, label: str = "", origin: int = 0) -> int:
-        if top is None:
-            # Autograd runs CUDA hooks on a thread of its own, on behalf of the thread in `backward`.
-            top = _main_thread_frame()
+        # Autograd runs CUDA hooks on a thread of its own, on behalf of the thread in `backward`.
+        frame = top = top or _main_thread_frame()
         key: list[object] = [label, origin]
-        codes = []
-        frame = top
         while frame is not None:
-            key.append(frame.f_lasti)
-            codes.append(frame.f_code)
+            key += id(frame.f_code), frame.f_lasti
+            if type(frame.f_trace) is _Callers:
+                key.append(frame.f_trace)
+                break
             frame = frame.f_back
-        # Hashing a code object is slow, so they are only compared.
-        candidates = self._seen.setdefault(tuple(key), [])
-        for known, site in candidates:
-            if all(map(is_, known, codes)):
-                return site
-        site = self._define(_walk(top), label, origin)
-        candidates.append((codes, site))
+        site = self._seen.get(tuple(key))
+        if site is None:
+            site = self._seen[tuple(key)] = self._define(_walk(top, self._codes), label, origin)
+        if len(key) > _LONG_WALK:
+            self._shorten(top, key)
         return site
+
+    def _shorten(self, frame: FrameType | None, key: list[object]) -> None:
+        """Mark the frame halfway up. In a loop, a few calls bring the mark down to the loop's own frame."""
+        depth = len(key) // 4
+        for _ in range(depth - 1):
+            frame = frame and frame.f_back
+        if frame and frame.f_trace is None and not frame.f_code.co_flags & _RESUMABLE:
+            frame.f_trace = self._callers.setdefault(tuple(key[2 + 2 * depth :]), _Callers())
 
     def at_definition(self, code: CodeType) -> int:
         """A site for a function's first line."""
-        frame = frame_at(code.co_filename, code.co_firstlineno, code.co_name)
-        if frame not in self._definitions:
-            self._definitions[frame] = self._define((frame,), "", 0)
-        return self._definitions[frame]
+        return self._define((frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0)
 
     def of_exception(self, error: BaseException) -> int:
-        origin = self._blamed[1] if self._blamed[0] == id(error) else 0
         name, stack = type(error).__name__, _unwound(error.__traceback__)
-        if (name, stack) not in self._exceptions:
+        blamed, raised_at, origin = self._blamed
+        origin = origin if (blamed, raised_at) == (id(error), stack[-1:]) else 0
+        if (name, stack, origin) not in self._exceptions:
             try:
                 message = str(error)[:_MAX_MESSAGE]
             except Exception:
                 message = ""
-            self._exceptions[name, stack] = self._writer.define(
+            self._exceptions[name, stack, origin] = self._writer.define(
                 "exception", type=name, message=message, stack=stack, origin=self._stacks[origin]
             )
-        return self._exceptions[name, stack]
+        return self._exceptions[name, stack, origin]
 
     def blame(self, error: BaseException, origin: int) -> None:
         """Tie an exception that a framework raised to the user's line behind it."""
-        if origin and all(frame.library for frame in _unwound(error.__traceback__)):
-            self._blamed = (id(error), origin)
+        stack = _unwound(error.__traceback__)
+        if origin and all(frame.library for frame in stack):
+            self._blamed = (id(error), stack[-1:], origin)  # an id alone is reused once the error is caught
 
     def _define(self, stack: Stack, label: str, origin: int) -> int:
-        site = self._writer.define("site", stack=stack, label=label, origin=self._stacks[origin])
-        self._stacks[site] = stack
+        site = self._sites.get((stack, label, origin))
+        if site is None:
+            site = self._writer.define("site", stack=stack, label=label, origin=self._stacks[origin])
+            self._sites[stack, label, origin], self._stacks[site] = site, stack
         return site
 
 
@@ -85,9 +108,10 @@ def _main_thread_frame() -> FrameType | None:
             gc.enable()
 
 
-def _walk(frame: FrameType | None) -> Stack:
+def _walk(frame: FrameType | None, codes: dict[int, CodeType]) -> Stack:
     frames: list[Frame] = []
     while frame is not None:
+        codes[id(frame.f_code)] = frame.f_code
         frames.append(frame_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
     return _visible(frames[::-1])
