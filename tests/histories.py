@@ -4,7 +4,8 @@ from collections import Counter
 
 from hangproof.ledger.sources import SourceStore
 from hangproof.model.frames import Frame
-from hangproof.model.history import Call, CallSite, Group, History, Operation, RankLog, State, Wait
+from hangproof.model.history import Call, CallSite, History, RankLog, State, Wait
+from hangproof.model.operations import Group, Operation
 
 
 def group_of(*members, name="0"):

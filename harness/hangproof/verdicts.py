@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hangproof.judge import frameworks
+from hangproof import adapters
 from hangproof.judge.diagnose import diagnose, observed_backends
 from hangproof.judge.referee import Referee
 from hangproof.ledger.folder import REPORT
@@ -42,7 +42,7 @@ def conclude(
             for stack, thread in log.stacks
         ],
         notes=list(diagnosis.notes),
-        report=TextReport(history, _cwd(), frameworks.own_doing).render(diagnosis, str(run_dir / REPORT)),
+        report=TextReport(history, _cwd(), adapters.own_doing).render(diagnosis, str(run_dir / REPORT)),
         run_dir=str(run_dir),
     )
 

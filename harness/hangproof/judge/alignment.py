@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from hangproof.judge import frameworks, paths
+from hangproof import adapters
+from hangproof.judge import paths
 from hangproof.judge.matching import difference
-from hangproof.model.history import Call, Group, History
+from hangproof.model.history import Call, History
+from hangproof.model.operations import Group
 from hangproof.model.source import Sources
 
 _LONGEST_DETOUR = 64
@@ -44,8 +46,8 @@ def first_divergence(sources: Sources, a: Sequence[Call], b: Sequence[Call], sto
             pair = frozenset((a[at].site.identity, b[at].site.identity))
             if (
                 pair in harmless
-                or frameworks.stands_in(a[at].site.stack)
-                or frameworks.stands_in(b[at].site.stack)
+                or adapters.stands_in(a[at].site.stack)
+                or adapters.stands_in(b[at].site.stack)
             ):
                 continue
             if (_is_stray(a, b, at, sites_b) or _is_stray(b, a, at, sites_a)) and not paths.are_alternatives(
@@ -140,7 +142,7 @@ def _purpose(call: Call) -> Hashable:
 def _take_turns(sources: Sources, a: list[Call], b: list[Call]) -> bool:
     """Each rank visits both of two conditional lines, as when the role of the root goes round."""
     one, other = a[0].site.stack, b[0].site.stack
-    if frameworks.stands_in(one) or frameworks.stands_in(other):
+    if adapters.stands_in(one) or adapters.stands_in(other):
         return True
     same_stacks = Counter(call.site.identity for call in a) == Counter(call.site.identity for call in b)
     conditional = paths.guard(sources, one, other) or paths.guard(sources, other, one)

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 
-from hangproof.judge import frameworks, paths
+from hangproof import adapters
+from hangproof.judge import paths
 from hangproof.model.frames import Stack
-from hangproof.model.history import STORE_WAIT, UNKNOWN, Call, History, Raised
+from hangproof.model.history import Call, History
+from hangproof.model.operations import STORE_WAIT, UNKNOWN, Raised
 from hangproof.model.verdict import Cause
 
 
@@ -44,7 +46,7 @@ class Camp:
     @property
     def exception(self) -> Raised | None:
         raised = self.call.handling if self.call else None
-        own = raised and raised.type != "GeneratorExit" and not frameworks.is_symptom(raised)
+        own = raised and raised.type != "GeneratorExit" and not adapters.is_symptom(raised)
         return raised if own else None
 
     def has_made(self, call: Call) -> bool:

@@ -9,7 +9,8 @@ from hangproof.judge.explaining import argument, explain, name_call, places_of
 from hangproof.judge.matching import Mismatch
 from hangproof.judge.referee import Referee
 from hangproof.model.diagnosis import Diagnosis, Ending, Slot
-from hangproof.model.history import FORMING_OPS, History, State
+from hangproof.model.history import History, State
+from hangproof.model.operations import FORMING_OPS
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.model.wording import count_of, name_ranks, name_signal
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from hangproof.judge import frameworks, paths
+from hangproof import adapters
+from hangproof.judge import paths
 from hangproof.judge.blame import Blame, Camp
 from hangproof.judge.matching import difference
 from hangproof.model.diagnosis import Diagnosis, Place, Slot
 from hangproof.model.frames import Frame, innermost_user_frame, user_frames
-from hangproof.model.history import FORMING_OPS, MESSAGE_OPS, UNKNOWN, Call, Raised
+from hangproof.model.history import Call
+from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN, Raised
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.model.wording import count_of, name_ranks
 
@@ -76,7 +78,7 @@ def name_call(call: Call) -> str:
     if call.op in MESSAGE_OPS:
         peer = "any rank" if call.operation.peer == UNKNOWN else f"rank {call.operation.peer}"
         return f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}"
-    hidden = frameworks.hidden_call(call.site.stack)
+    hidden = adapters.hidden_call(call.site.stack)
     about = ", ".join(filter(None, [hidden and hidden.name, call.site.label and repr(call.site.label)]))
     return f"{call.op} ({about})" if about else call.op
 
@@ -96,14 +98,12 @@ def argument(call: Call, what: str) -> str:
     }.get(what, call.op)
 
 
-def _hidden(blame: Blame) -> frameworks.Hidden | None:
+def _hidden(blame: Blame) -> adapters.Hidden | None:
     stack = blame.callers.stack
     depth, by_line = paths.parting(stack, blame.others.stack or blame.callers.previous)
     in_user_code = depth < len(stack) and not stack[depth].library and (by_line or not blame.others.call)
-    entry = (
-        frameworks.entry_point(stack, depth) if in_user_code and blame.cause != Cause.UNEVEN_STEPS else None
-    )
-    return entry or frameworks.hidden_call(stack)
+    entry = adapters.entry_point(stack, depth) if in_user_code and blame.cause != Cause.UNEVEN_STEPS else None
+    return entry or adapters.hidden_call(stack)
 
 
 def _summary(blame: Blame, call: Call, answer: Call | None) -> str:
@@ -149,7 +149,7 @@ def _places(blame: Blame, call: Call, answer: Call | None) -> tuple[Place, ...]:
     candidates.append((callers.rank, _parting_line(callers, others) or own_line))
     if answer is None:
         candidates.append((others.rank, _exit_line(others)))
-    elif answer.site.origin or not frameworks.own_doing(answer.site.stack):
+    elif answer.site.origin or not adapters.own_doing(answer.site.stack):
         candidates.append((others.rank, answer.site.user_frame))
     return places_of(candidates)
 

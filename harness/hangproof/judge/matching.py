@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hangproof.model.history import UNKNOWN, Call, Group, History, State
+from hangproof.model.history import Call, History, State
+from hangproof.model.operations import UNKNOWN, Group
 
 _BYTE_TYPES = ("uint8", "int8")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hangproof.judge import frameworks
+from hangproof import adapters
 from hangproof.model.frames import Stack
 from hangproof.model.source import Block, Sources
 
@@ -44,7 +44,7 @@ def guard(sources: Sources, stack: Stack, other: Stack) -> tuple[int, Block] | N
         if block.kind != "loop" and not stack[depth].library
     ]
     for depth in range(parting(stack, other).depth, len(stack)):
-        if frameworks.runs_on_one_rank(stack[depth]):
+        if adapters.runs_on_one_rank(stack[depth]):
             found.append((depth, Block("branch", 0, 0, 0, special=True)))
     # A branch says more than an early return, which is often only `if world_size == 1`.
     return min(found, key=lambda item: (item[1].kind != "branch", item[0]), default=None)
@@ -102,7 +102,7 @@ def leaves_loop(sources: Sources, stack: Stack, other: Stack, previous: Stack) -
     inside = parting(stack, previous)
     return any(
         block.kind == "loop"
-        and frameworks.loops_over_steps(stack[depth])
+        and adapters.loops_over_steps(stack[depth])
         and (
             depth < inside.depth
             or (depth == inside.depth and inside.by_line and block.holds(previous[depth].line))

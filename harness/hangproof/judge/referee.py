@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from hangproof.judge import alignment
 from hangproof.judge.matching import Mismatch, is_settled, mismatch_in
-from hangproof.model.history import KEPT_CALLS, Call, Group, History
+from hangproof.model.history import KEPT_CALLS, Call, History
+from hangproof.model.operations import Group
 
 
 class Referee:

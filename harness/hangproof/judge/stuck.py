@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from hangproof.judge import blame, divergence, frameworks, waiting
+from hangproof import adapters
+from hangproof.judge import blame, divergence, waiting
 from hangproof.judge.blame import Camp
 from hangproof.judge.explaining import explain, moment, name_call, places_of
 from hangproof.model.diagnosis import Diagnosis, Ending
 from hangproof.model.frames import Frame, innermost_user_frame
-from hangproof.model.history import MESSAGE_OPS, STORE_WAIT, Call, History, RankLog, State
+from hangproof.model.history import Call, History, RankLog, State
+from hangproof.model.operations import MESSAGE_OPS, STORE_WAIT
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.model.wording import name_ranks
 
@@ -70,9 +72,7 @@ def where(log: RankLog) -> list[Frame | None]:
 
 def _has_left(history: History, rank: int) -> bool:
     log = history.ranks[rank]
-    hung_up = any(
-        other.failure and frameworks.is_lost_peer(other.failure) for other in history.ranks.values()
-    )
+    hung_up = any(other.failure and adapters.is_lost_peer(other.failure) for other in history.ranks.values())
     return log.gone or log.exiting or hung_up
 
 

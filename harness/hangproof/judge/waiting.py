@@ -2,17 +2,9 @@
 
 from __future__ import annotations
 
-from hangproof.judge import frameworks
-from hangproof.model.history import (
-    FORMING_OPS,
-    MESSAGE_OPS,
-    UNKNOWN,
-    Call,
-    History,
-    RankLog,
-    State,
-    Wait,
-)
+from hangproof import adapters
+from hangproof.model.history import Call, History, RankLog, State, Wait
+from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN
 
 
 def needed_ranks(history: History, call: Call) -> set[int]:
@@ -60,7 +52,7 @@ def _is_held(wait: Wait, needed: set[int], stuck: set[int]) -> bool:
 
 def failed_for_a_peer(history: History, log: RankLog) -> bool:
     """Whether the rank's failure only follows from what another rank did."""
-    if log.failure and frameworks.is_symptom(log.failure):
+    if log.failure and adapters.is_symptom(log.failure):
         return True
     wait = log.failed_wait
     return wait is not None and any(history.ranks[rank].gone for rank in needed_ranks(history, wait.call))

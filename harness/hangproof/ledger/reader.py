@@ -10,18 +10,8 @@ from typing import Any
 
 from hangproof.ledger import records
 from hangproof.ledger.records import CAPACITY, RECORD, decode_stack
-from hangproof.model.history import (
-    UNKNOWN,
-    Call,
-    CallSite,
-    Group,
-    History,
-    Operation,
-    Raised,
-    RankLog,
-    State,
-    Wait,
-)
+from hangproof.model.history import Call, CallSite, History, RankLog, State, Wait
+from hangproof.model.operations import UNKNOWN, Group, Operation, Raised
 
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _OPEN_CALLS = 4096  # calls that may still be waited for

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from hangproof.model.frames import Frame
-from hangproof.model.history import Group, Raised
+from hangproof.model.operations import Group, Raised
 from hangproof.model.verdict import Cause, Outcome
 
 

@@ -10,35 +10,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
+from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, STORE_WAIT, UNKNOWN, Group, Operation, Raised
 from hangproof.model.source import Sources
 
 # The judge can trace a hang back this many collectives. Older ones that matched are dropped.
 KEPT_CALLS = 5000
 LONG_TIMEOUT = 60.0
-MESSAGE_OPS = frozenset({"send", "recv"})
-FORMING_OPS = frozenset({"init_process_group", "new_group"})
-STORE_WAIT = "store.wait"
-UNKNOWN = -1
-
-
-class Group(NamedTuple):
-    """One sequence of slots: the nth call of each member pairs with the nth call of the others."""
-
-    name: str
-    members: tuple[int, ...]  # empty where they cannot be told; such a group is not judged
-    incarnation: int  # names repeat after a new init_process_group
-    backend: str  # one process group can have two; empty for the slot in which the group is formed
-
-
-class Operation(NamedTuple):
-    """The arguments of a call, but for its size."""
-
-    op: str
-    group: Group
-    dtype: str = ""
-    itemsize: int = 0
-    reduce_op: str = ""
-    peer: int = UNKNOWN  # the root, or the other end of a message
 
 
 @dataclass(frozen=True)
@@ -54,16 +31,6 @@ class CallSite:
     @cached_property
     def user_frame(self) -> Frame | None:
         return innermost_user_frame(self.origin) or innermost_user_frame(self.stack)
-
-
-class Raised(NamedTuple):
-    """An exception, from the outermost frame that it reached to the line that raised it."""
-
-    type: str
-    message: str
-    stack: Stack
-    origin: Stack = ()  # the user's code that a framework objected to, where that is not on the stack
-    time: float = 0.0
 
 
 class State(IntEnum):

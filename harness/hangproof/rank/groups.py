@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from hangproof.model.history import Group
+from hangproof.model.operations import Group
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import wrap
 from hangproof.rank.recorder import Channel, Recorder

@@ -11,7 +11,7 @@ import torch
 from torch._C._distributed_c10d import ProcessGroup
 
 from hangproof.ledger.records import ACCEPTED, RETURNED
-from hangproof.model.history import MESSAGE_OPS, UNKNOWN
+from hangproof.model.operations import MESSAGE_OPS, UNKNOWN
 from hangproof.rank import groups, waits
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import hide_from_dynamo

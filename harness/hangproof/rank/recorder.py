@@ -13,7 +13,7 @@ from types import FrameType
 from hangproof.ledger import records
 from hangproof.ledger.records import CALLED, HANDLING, REJECTED, RETURNED, WAIT_FAILED, WAITING
 from hangproof.ledger.writer import Writer
-from hangproof.model.history import UNKNOWN, Group, Operation
+from hangproof.model.operations import UNKNOWN, Group, Operation
 from hangproof.rank.sites import Sites
 
 # Threads of these libraries only move data or draw; they never call a collective.

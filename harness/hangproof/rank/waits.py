@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import ProcessGroup, Reducer, Store, Work
 from torch.distributed import distributed_c10d as c10d
 
 from hangproof.ledger import records
-from hangproof.model.history import STORE_WAIT, Group
+from hangproof.model.operations import STORE_WAIT, Group
 from hangproof.rank import recorder as recording
 from hangproof.rank.groups import milliseconds
 from hangproof.rank.patching import hide_from_dynamo, wrap

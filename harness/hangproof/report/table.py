@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from hangproof.model.diagnosis import Slot
-from hangproof.model.history import FORMING_OPS, UNKNOWN, Call, History
+from hangproof.model.history import Call, History
+from hangproof.model.operations import FORMING_OPS, UNKNOWN
 from hangproof.model.wording import name_ranks
 
 _ROWS_AFTER = 3

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from hangproof.model.diagnosis import Diagnosis, Place
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
-from hangproof.model.history import Call, History, Raised, ThreadStack
+from hangproof.model.history import Call, History, ThreadStack
+from hangproof.model.operations import Raised
 from hangproof.model.verdict import Outcome
 from hangproof.model.wording import count_of, name_ranks
 from hangproof.report.table import divergence_table

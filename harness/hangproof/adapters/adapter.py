@@ -1,0 +1,24 @@
+"""What an adapter can say about its framework. Patterns are searched for in a frame's `file:function`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Hidden(NamedTuple):
+    """A framework call that makes a collective without looking like one."""
+
+    pattern: str
+    name: str
+    explanation: str
+    fix: str
+    fix_if_skipped: str = ""
+    innermost: bool = False  # it counts only as the last frame
+
+
+class Adapter(NamedTuple):
+    hidden: tuple[Hidden, ...] = ()  # the first that matches names the call
+    entry_points: tuple[Hidden, ...] = ()  # calls that run a whole loop, with the user's hooks in it
+    one_rank_only: tuple[str, ...] = ()  # decorators that call their function on one rank
+    step_loops: tuple[str, ...] = ()  # frames whose loops are over batches or epochs
+    stand_ins: tuple[str, ...] = ()  # frames that only shadow the calls of ranks that still have work

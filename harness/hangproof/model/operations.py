@@ -1,0 +1,42 @@
+"""The values that a rank records. A watched job may run an older Python, so this needs only 3.8."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hangproof.model.frames import Stack
+
+MESSAGE_OPS = frozenset({"send", "recv"})
+FORMING_OPS = frozenset({"init_process_group", "new_group"})
+STORE_WAIT = "store.wait"
+UNKNOWN = -1
+
+
+class Group(NamedTuple):
+    """One sequence of slots: the nth call of each member pairs with the nth call of the others."""
+
+    name: str
+    members: tuple[int, ...]  # empty where they cannot be told; such a group is not judged
+    incarnation: int  # names repeat after a new init_process_group
+    backend: str  # one process group can have two; empty for the slot in which the group is formed
+
+
+class Operation(NamedTuple):
+    """The arguments of a call, but for its size."""
+
+    op: str
+    group: Group
+    dtype: str = ""
+    itemsize: int = 0
+    reduce_op: str = ""
+    peer: int = UNKNOWN  # the root, or the other end of a message
+
+
+class Raised(NamedTuple):
+    """An exception, from the outermost frame that it reached to the line that raised it."""
+
+    type: str
+    message: str
+    stack: Stack
+    origin: Stack = ()  # the user's code that a framework objected to, where that is not on the stack
+    time: float = 0.0
