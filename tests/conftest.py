@@ -5,6 +5,13 @@ from support import PRELUDE, write_job
 
 
 @pytest.fixture
+def watch(tmp_path, monkeypatch):
+    """Watch a command in a new working folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda command, **options: hangproof.watch(command, check=False, **{"timeout": 150, **options})
+
+
+@pytest.fixture
 def run_job(tmp_path, monkeypatch):
     """Write a script into a new working folder, and run it."""
     monkeypatch.chdir(tmp_path)

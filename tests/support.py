@@ -1,6 +1,9 @@
 """Helpers for tests that run real jobs."""
 
+import contextlib
+import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -8,6 +11,8 @@ import time
 from pathlib import Path
 
 HANGPROOF = [sys.executable, "-m", "hangproof"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
 PRELUDE = """\
 import os, sys, time
 import torch
@@ -34,6 +39,42 @@ def marked_lines(path):
 
 def command(*args, cwd, **options):
     return subprocess.run([*HANGPROOF, *map(str, args)], cwd=cwd, capture_output=True, text=True, **options)
+
+
+@contextlib.contextmanager
+def started(*args, cwd, log="log", **options):
+    """The command, in the background, with its output in a file."""
+    with open(Path(cwd) / log, "w") as file:
+        options = {"stdout": file, "stderr": file, "start_new_session": True, **options}
+        process = subprocess.Popen([*HANGPROOF, *map(str, args)], cwd=cwd, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def by_shell(script, *args, variables="RANK=$r WORLD_SIZE=2"):
+    """A command that starts two ranks as a launch script does. The rendezvous is the job's own business."""
+    each = f"{variables} MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} {sys.executable} {script} {' '.join(args)}"
+    return ["sh", "-c", f"for r in 0 1; do {each} & done; wait"]
+
+
+_ports = iter(range(1000))
+
+
+def free_port():
+    """From below the range that the kernel hands out, and apart for each xdist worker, so nobody takes it."""
+    first = 20000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 9)
+    for offset in _ports:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", first + offset))
+            return first + offset
+    raise AssertionError("no port is free")
+
+
+def report_in(folder):
+    return json.loads((Path(folder) / "report.json").read_text())
 
 
 def is_alive(pid):

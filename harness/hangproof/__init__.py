@@ -10,12 +10,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hangproof.api import run
+    from hangproof.api import run, watch
     from hangproof.model.errors import HangproofError, JobFailed, UsageError
     from hangproof.model.verdict import Site, Verdict
     from hangproof.plugin.fixtures import DistEnv
 
-__all__ = ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verdict", "run"]
+__all__ = ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verdict", "run", "watch"]
 
 _HOMES = {
     "DistEnv": "plugin.fixtures",
@@ -25,6 +25,7 @@ _HOMES = {
     "UsageError": "model.errors",
     "Verdict": "model.verdict",
     "run": "api",
+    "watch": "api",
 }
 
 

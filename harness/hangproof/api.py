@@ -1,4 +1,4 @@
-"""`hangproof.run`."""
+"""`hangproof.run` and `hangproof.watch`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,16 @@ from typing import Any
 from hangproof import flow
 from hangproof.launch.targets import FRAMEWORKS
 from hangproof.model.errors import JobFailed, UsageError
-from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Function, Job, Limits, Script, check_expect
+from hangproof.model.job import (
+    DEFAULT_STALL,
+    DEFAULT_TIMEOUT,
+    Function,
+    Job,
+    Limits,
+    Script,
+    WatchedJob,
+    check_expect,
+)
 from hangproof.model.verdict import Verdict, meets
 
 StrPath = str | os.PathLike[str]
@@ -52,6 +61,41 @@ def run(
         Path.cwd() / (cwd or ""),
     )
     return checked(flow.run_job(job, Path(out) if out else None, home=Path.cwd()), expect, check)
+
+
+def watch(
+    command: Sequence[StrPath],
+    *,
+    backend: str | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    stall: float | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: StrPath | None = None,
+    out: StrPath | None = None,
+    expect: str | None = None,
+    check: bool = True,
+) -> Verdict:
+    """Run a command, such as torchrun, and judge the ranks that it starts. It raises as `run` does.
+
+    A stall that cannot be proven ends the job only if `stall` is given.
+    """
+    __tracebackhide__ = True
+    check_expect(expect)
+    if isinstance(command, str | bytes) or not isinstance(command, Sequence) or not command:
+        raise UsageError(
+            f"the command must be a list of words, as in ['torchrun', 'train.py'], not {command!r}"
+        )
+    words = tuple(map(str, command))
+    if any("\0" in word for word in words):
+        raise UsageError(f"the command has a null character in it: {command!r}")
+    job = WatchedJob(words, backend, timeout, stall, env=_environment(env), cwd=Path.cwd() / (cwd or ""))
+    result = flow.watch_job(job, Path(out) if out else None, home=Path.cwd(), echo=True, announce=_if_running)
+    return checked(result, expect, check)
+
+
+def _if_running(verdict: Verdict) -> None:
+    if flow.LEFT_RUNNING in verdict.notes:
+        print(verdict.report, file=sys.stderr, flush=True)
 
 
 def checked(result: flow.Result, expect: str | None, check: bool) -> Verdict:

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from hangproof.launch import command as commands
 from hangproof.launch import devices, environment, signals, targets
+from hangproof.launch.command import Command
+from hangproof.launch.lookout import Lookout
 from hangproof.launch.ranks import Ranks
 from hangproof.launch.supervisor import Supervisor
+from hangproof.launch.watcher import Watcher
 from hangproof.ledger import archive
 from hangproof.ledger.folder import RunFolder
+from hangproof.ledger.node import NodeState
 from hangproof.ledger.run import RunRecord
+from hangproof.model.diagnosis import Ending
 from hangproof.model.errors import HangproofError, UsageError
-from hangproof.model.job import Job
+from hangproof.model.job import Job, WatchedJob
 from hangproof.model.verdict import Verdict, as_json
 from hangproof.rank import main as rank_main
-from hangproof.verdicts import conclude
+from hangproof.verdicts import conclude, conclude_watch
+
+LEFT_RUNNING = "the job has been left running"
 
 
 class Result(NamedTuple):
     verdict: Verdict
     signal: int  # the signal that interrupted the supervisor, or 0
     rank_signal: int = 0  # one that made a rank exit early
+    status: int | None = None  # of a watched command that exited by itself
 
 
 def run_job(
@@ -62,26 +72,87 @@ def run_job(
                     (log.signals[0] for log in record.history.ranks.values() if log.signals), 0
                 )
                 with _kept_if_possible():
-                    archive.store_ending(folder, record, ending)
+                    NodeState(record.fates(folder), ending, sources=record.sources.as_json()).save(folder)
                 supervisor.ask_to_stop(ending)
         except OSError as error:
             raise HangproofError(f"cannot run the job: {error}") from None
         verdict = replace(verdict, exit_codes=[ranks.exit_codes.get(rank) for rank in range(job.nproc)])
-        if ranks.survivors:
-            print(f"hangproof: warning: could not kill the processes {ranks.survivors}", file=sys.stderr)
-        with _kept_if_possible():
-            archive.shrink(record)
-            folder.write_report(as_json(verdict))
-        announce(verdict)
+        for seat in () if ranks.survivors else record.seating.values():
+            archive.shrink(seat.stem)
+        _publish(verdict, folder, announce, ranks.survivors)
     return Result(verdict, received[0] if received else 0, rank_signal)
 
 
-def check(job: Job) -> None:
+def watch_job(
+    job: WatchedJob,
+    out: Path | None = None,
+    *,
+    home: Path | None = None,
+    echo: bool | None = None,
+    announce: Callable[[Verdict], None] = lambda _: None,
+    stands_for_command: bool = False,
+) -> Result:
+    """`announce` also gets findings that leave the job running. With `stands_for_command`, our signals are its."""
+    _refuse_in_a_rank()
+    commands.check(job)
+    folder = RunFolder.create(out, home or job.cwd)
+    command = Command(job, folder, echo)
+    lookout = Lookout(command, folder)
+
+    def judge(ending: Ending, *notes: str) -> Verdict:
+        now = time.monotonic()
+        silent = [name for name in lookout.peers.states if lookout.peers.is_silent(name, now)]
+        notes += tuple(
+            f"the node that writes {name} has gone silent, so its record may be stale" for name in silent
+        )
+        return conclude_watch(lookout.census, lookout.referees, ending, job.backend, folder.path, notes)
+
+    def report(ending: Ending) -> None:
+        _publish(judge(ending, LEFT_RUNNING), folder, announce)
+
+    forwarding = signals.passed_on(command.send) if stands_for_command else contextlib.nullcontext()
+    with signals.deferred() as received, forwarding:
+        watcher = Watcher(job, command, lookout, received)
+        try:
+            with contextlib.closing(command):
+                with _kept_if_possible():
+                    archive.describe(folder, backend=job.backend, start="watch")
+                command.start(received)
+                ending = watcher.watch(report)
+                watcher.freeze(ending)
+                verdict = judge(ending)
+                lookout.state.sources = lookout.census.sources.as_json()
+                lookout.save()
+                if ending.signal:
+                    _publish(verdict, folder, announce)  # now: the handlers may take long
+                    watcher.ask_to_stop(ending)
+        except OSError as error:
+            raise HangproofError(f"cannot run the command: {error}") from None
+        lookout.shrink()
+        _publish(verdict, folder, (lambda _: None) if ending.signal else announce, command.survivors)
+    return Result(verdict, received[0] if received else 0, status=ending.status)
+
+
+def _publish(
+    verdict: Verdict, folder: RunFolder, announce: Callable[[Verdict], None], survivors: Sequence[int] = ()
+) -> None:
+    if survivors:
+        print(f"hangproof: warning: could not kill the processes {survivors}", file=sys.stderr)
+    with _kept_if_possible():
+        folder.write_report(as_json(verdict))
+    announce(verdict)
+
+
+def _refuse_in_a_rank() -> None:
     if rank_main.inside_rank:
         raise UsageError(
-            "a rank cannot launch a job of its own. In a test, drop the `ranks` marker; "
+            "a rank cannot launch a job of its own. In a test, use the `watched` marker, or none; "
             'in a script, call hangproof under `if __name__ == "__main__":`'
         )
+
+
+def check(job: Job) -> None:
+    _refuse_in_a_rank()
     targets.check(job)
     if job.backend == "nccl" and (shortfall := devices.nccl_shortfall(job.nproc, job.env)):
         raise UsageError(f"{shortfall}; gloo runs on CPU")

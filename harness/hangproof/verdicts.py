@@ -8,21 +8,44 @@ from dataclasses import replace
 from pathlib import Path
 
 from hangproof import adapters
+from hangproof.judge import attempts
 from hangproof.judge.diagnose import diagnose, observed_backends
 from hangproof.judge.referee import Referee
+from hangproof.ledger.census import Census
 from hangproof.ledger.folder import REPORT
-from hangproof.model.diagnosis import Ending
+from hangproof.model.diagnosis import Diagnosis, Ending
+from hangproof.model.history import History
 from hangproof.model.verdict import Site, Verdict
 from hangproof.report.table import divergence_json
 from hangproof.report.text import TextReport
 
+_WEIGHT = ("unknown", "exited", "signal", "timeout", "stall", "proof")
 
-def conclude(
-    referee: Referee, ending: Ending, backend: str | None, run_dir: Path, notes: Sequence[str] = ()
+
+def conclude(referee: Referee, ending: Ending, backend: str | None, run_dir: Path) -> Verdict:
+    return _write_up(referee.history, diagnose(referee, ending, backend), run_dir)
+
+
+def conclude_watch(
+    census: Census,
+    referees: list[Referee],
+    ending: Ending,
+    backend: str | None,
+    run_dir: Path,
+    notes: Sequence[str] = (),
 ) -> Verdict:
-    history = referee.history
-    diagnosis = diagnose(referee, ending, backend)
-    diagnosis = replace(diagnosis, notes=(*diagnosis.notes, *notes))
+    """Over every attempt and node. Each node, and `explain`, comes to the same verdict from the same folders."""
+    endings = [ending, *(node.ending for node in census.nodes.values() if node.ending)]
+    referees = referees or [Referee(History({}, census.sources))]
+    for referee in referees:
+        referee.history.bystanders = [stack for node in census.nodes.values() for stack in node.bystanders]
+    decisive = max(endings, key=lambda ending: (_WEIGHT.index(ending.reason), bool(ending.status)))
+    cut_off = len(census.nodes) > 1 and decisive.reason not in ("exited", "unknown")
+    history, diagnosis = attempts.decide(referees, decisive, backend, cut_off)
+    return _write_up(history, replace(diagnosis, notes=(*diagnosis.notes, *notes)), run_dir)
+
+
+def _write_up(history: History, diagnosis: Diagnosis, run_dir: Path) -> Verdict:
     logs = [log for _, log in sorted(history.ranks.items())]
     return Verdict(
         outcome=diagnosis.outcome,

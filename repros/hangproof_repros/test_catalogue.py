@@ -5,7 +5,7 @@ import torch
 
 import hangproof
 from hangproof.launch.devices import nccl_shortfall
-from hangproof_repros.catalogue import SCENARIOS
+from hangproof_repros.catalogue import SCENARIOS, SHORT_STALL
 
 
 def launches():
@@ -47,6 +47,12 @@ WORK = {
     ),
 }
 
+RIGHT_NUMBERS = {
+    "swapped_reductions": lambda nproc: {"loss": 0.25 * nproc, "count": 64 * nproc},
+    "metrics_in_set_order": lambda nproc: {f"class_{number}": number * nproc for number in range(16)},
+    "logged_in_another_order": lambda nproc: {"day": 10, "night": 0},
+}
+
 
 @pytest.mark.parametrize("fixed", [False, True], ids=["bug", "fix"])
 @pytest.mark.parametrize(("backend", "nproc"), list(launches()))
@@ -61,12 +67,17 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path):
         backend=backend,
         cwd=tmp_path,
         out=tmp_path / "run",
+        stall=60 if fixed or scenario.provable else SHORT_STALL,
+        env={"PYTHONHASHSEED": "random"},
         check=False,
     )
     assert scenario.surprise(verdict, fixed) is None, verdict.report
     if (scenario.name, fixed) in WORK:
         assert WORK[scenario.name, fixed](tmp_path)
+    if scenario.name in RIGHT_NUMBERS:
+        assert (load(tmp_path / "result-0.pt") == RIGHT_NUMBERS[scenario.name](nproc)) == fixed
     if fixed:
-        first, *others = (load(tmp_path / f"weights-{rank}.pt") for rank in range(nproc))
+        first, *others = map(load, [*tmp_path.glob("weights-*.pt"), *tmp_path.glob("result-*.pt")])
+        assert len(others) == nproc - 1
         for weights in others:
             torch.testing.assert_close(weights, first, rtol=0, atol=0)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from hangproof_repros.catalogue import SCENARIOS
+from hangproof_repros.test_catalogue import RIGHT_NUMBERS, load
 
 STILL_SECONDS = 3
 # Loaded into torchrun and its workers: it only makes importing hangproof impossible, and shows stacks.
@@ -30,7 +31,7 @@ def torchrun(scenario, folder, *args):
         pytest.skip(reason)
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     argv = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    env = {**os.environ, "PYTHONPATH": str(folder), "HANGPROOF_BACKEND": "gloo"}
+    env = {**os.environ, "PYTHONPATH": str(folder), "HANGPROOF_BACKEND": "gloo", "PYTHONHASHSEED": "random"}
     launcher = subprocess.Popen([*argv, scenario.script, *args], cwd=folder, env=env)
     try:
         yield launcher
@@ -38,7 +39,7 @@ def torchrun(scenario, folder, *args):
         if launcher.poll() is None:
             for pid in workers(folder):
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+                    os.killpg(pid, signal.SIGKILL)  # with its DataLoader workers
             launcher.kill()
         launcher.wait()
 
@@ -47,39 +48,68 @@ def workers(folder):
     return [int(path.name.removeprefix("stack-")) for path in folder.glob("stack-*")]
 
 
-def main_thread_states(pids):
-    """A thread that is asleep, and has used no CPU since the last look, is blocked."""
-    fields = [Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
-    return [(field[0], field[11], field[12]) for field in fields]
+def main_threads(pids):
+    """The state and the CPU ticks of each that is still running."""
+    found = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()
+            found[pid] = (fields[0], int(fields[11]) + int(fields[12]))
+    return {pid: thread for pid, thread in found.items() if thread[0] != "Z"}
 
 
-@pytest.mark.parametrize(
-    "scenario", [s for s in SCENARIOS if "hang" in s.outcomes and s.cause], ids=lambda s: s.name
-)
+def wait_until_still(launcher, folder):
+    """Threads that sleep, and use no more CPU than polling a file does, are blocked."""
+    start, since, was_awake = {}, time.monotonic(), True
+    while time.monotonic() - since < STILL_SECONDS:
+        time.sleep(0.1)
+        assert launcher.poll() is None, "the job ended"
+        now = main_threads(workers(folder))
+        awake = any(state != "S" for state, _ in now.values())
+        worked = now.keys() != start.keys() or any(now[pid][1] - start[pid][1] > 5 for pid in now)
+        if len(workers(folder)) < 2 or worked or (awake and was_awake):
+            start, since = now, time.monotonic()
+        was_awake = awake
+    return list(start)
+
+
+def those_that(fate):
+    chosen = [scenario for scenario in SCENARIOS if scenario.alone == fate and scenario.cause]
+    return pytest.mark.parametrize("scenario", chosen, ids=lambda scenario: scenario.name)
+
+
+@those_that("blocks")
 def test_the_bug_blocks(scenario, tmp_path):
     with torchrun(scenario, tmp_path) as launcher:
-        before, since = None, time.monotonic()
-        while time.monotonic() - since < STILL_SECONDS:
-            time.sleep(0.1)
-            assert launcher.poll() is None, "the job ended"
-            states = main_thread_states(workers(tmp_path))
-            if states != before or [state for state, *_ in states] != ["S", "S"]:
-                before, since = states, time.monotonic()
-        for pid in workers(tmp_path):
+        blocked = wait_until_still(launcher, tmp_path)
+        assert len(blocked) == (1 if scenario.cause == "blocked-exit" else 2)
+        for pid in blocked:
             os.kill(pid, signal.SIGUSR2)
-        dumps = list(tmp_path.glob("stack-*"))
-        while not all("<module>" in dump.read_text() for dump in dumps):
+        dumps = [tmp_path / f"stack-{pid}" for pid in blocked]
+        deadline = time.monotonic() + 60
+        while not all(scenario.script.name in dump.read_text() for dump in dumps):
+            assert time.monotonic() < deadline, "a rank is not in the script"
             time.sleep(0.05)
-        for dump in dumps:
-            stack = dump.read_text()
-            assert scenario.script.name in stack
-            assert "/torch/" in stack
         if scenario.name == "first_batch_buffers":
             assert not any("log_dir" in dump.read_text().replace(str(tmp_path), "") for dump in dumps)
+
+
+@those_that("aborts")
+def test_the_bug_aborts(scenario, tmp_path, capfd):
+    with torchrun(scenario, tmp_path) as launcher:
+        assert launcher.wait() == 1
+    assert "SIGABRT" in capfd.readouterr().err
+
+
+@those_that("ends")
+def test_the_bug_ends_well_with_wrong_numbers(scenario, tmp_path):
+    with torchrun(scenario, tmp_path) as launcher:
+        assert launcher.wait() == 0
+    assert load(tmp_path / "result-0.pt") != RIGHT_NUMBERS[scenario.name](2)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
 def test_the_fix_ends(scenario, tmp_path):
     with torchrun(scenario, tmp_path, "--fixed") as launcher:
         assert launcher.wait() == 0
-    assert len(list(tmp_path.glob("weights-*.pt"))) == 2
+    assert len([*tmp_path.glob("weights-*.pt"), *tmp_path.glob("result-*.pt")]) == 2

@@ -56,6 +56,7 @@ def test_a_rank_sees_what_it_would_under_torchrun(tmp_path, monkeypatch, target)
         states = probed(tmp_path, start)
         for state in states if start == "spawn" else ():
             del state["env"]["PYTHONHASHSEED"]  # set, so that the run can be replayed
+        assert [state["env"].pop("HANGPROOF_WATCH") for state in states] == ["stacks-only"] * 2
         assert states == probed(tmp_path, "torchrun")
 
 

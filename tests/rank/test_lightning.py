@@ -49,8 +49,8 @@ trainer.fit(Base(), data)
     "stop on one rank": ("hang", "uneven-steps", [1], """
 class Model(Base):
     def on_train_batch_end(self, *_):
-        self.trainer.should_stop = rank == 1 and self.global_step == 6
-trainer.fit(Model(), data)  # here
+        self.trainer.should_stop = rank == 1 and self.global_step == 6  # here
+trainer.fit(Model(), data)
 """),
     "step returns None": ("crash", "exception", [1], """
 class Model(Base):

@@ -7,7 +7,7 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hangproof.cli import repros, run
+from hangproof.cli import explain, repros, run, watch
 from hangproof.model.errors import UsageError
 from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT
 
@@ -39,6 +39,40 @@ def parse(argv: list[str]) -> argparse.Namespace:
     launch.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT")
     launch.set_defaults(command=run.run)
 
+    watching = commands.add_parser(
+        "watch",
+        help="run any launcher, and judge the ranks that it starts",
+        usage="hangproof watch [OPTIONS] -- COMMAND...",
+        description="Run a command, such as torchrun, and judge the ranks that it starts. On several "
+        "machines, run it once on each, with one shared --out.",
+    )
+    add = watching.add_argument
+    _add_backend(watching)
+    add("--timeout", type=float, metavar="S", help="end the job after S seconds")
+    add(
+        "--stall",
+        type=float,
+        metavar="S",
+        help=f"end it after S seconds without progress (default: report after {DEFAULT_STALL:g}, and go on)",
+    )
+    add("--report-only", action="store_true", help="never end the job, whatever is found")
+    _add_out(watching)
+    add("-n", dest="nproc", help=argparse.SUPPRESS)
+    add("--start", help=argparse.SUPPRESS)
+    add("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+    watching.set_defaults(command=watch.watch)
+
+    explaining = commands.add_parser(
+        "explain",
+        help="judge a stored run again, or merge the folders of several nodes",
+        description="Judge a stored run again. Several folders are merged as the nodes of one job.",
+    )
+    explaining.add_argument("--out", type=Path, metavar="DIR", help="write report.json there")
+    explaining.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="a run folder, or an --out folder"
+    )
+    explaining.set_defaults(command=explain.explain)
+
     catalogue = commands.add_parser("repros", help="run the catalogue of reported hangs, each beside its fix")
     _add_launch_options(catalogue)
     _add_limits(catalogue, timeout=DEFAULT_TIMEOUT)
@@ -46,7 +80,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     catalogue.add_argument(
         "pattern", nargs="?", default="", metavar="PATTERN", help="part of a name, or a glob"
     )
-    catalogue.set_defaults(command=repros.repros)
+    catalogue.set_defaults(command=repros.repros, stall=None)
 
     own, theirs = _split_at_module(argv)
     options = parser.parse_args(own)
@@ -66,9 +100,7 @@ def _split_at_module(argv: list[str]) -> tuple[list[str], list[str]]:
 def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", dest="nproc", type=int, default=2, metavar="N", help="number of ranks (default: 2)")
-    add(
-        "--backend", metavar="gloo|nccl", help="passed on as HANGPROOF_BACKEND; using another is inconclusive"
-    )
+    _add_backend(parser)
     add("--start", metavar="fork|spawn", help="default: fork, unless that could change what the script does")
 
 
@@ -91,7 +123,17 @@ def _add_limits(parser: argparse.ArgumentParser, timeout: float | None) -> None:
         metavar="S",
         help=f"end it after S seconds without progress{default(DEFAULT_STALL)}",
     )
-    add(
+    _add_out(parser)
+
+
+def _add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend", metavar="gloo|nccl", help="passed on as HANGPROOF_BACKEND; using another is inconclusive"
+    )
+
+
+def _add_out(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--out",
         type=Path,
         metavar="DIR",

@@ -10,7 +10,7 @@ from pathlib import Path
 from hangproof import flow
 from hangproof.ledger.folder import prepare_out
 from hangproof.model.errors import UsageError
-from hangproof.model.job import Job, Limits, Script
+from hangproof.model.job import DEFAULT_STALL, Job, Limits, Script
 from hangproof.model.verdict import Verdict
 from hangproof.model.wording import count_of, name_ranks
 from hangproof_repros import catalogue
@@ -59,7 +59,8 @@ def repros(options: argparse.Namespace) -> int:
 
 
 def _job(scenario: catalogue.Scenario, options: argparse.Namespace, cwd: Path, fixed: bool) -> Job:
-    limits = Limits(options.timeout, options.stall)
+    stall = DEFAULT_STALL if fixed or scenario.provable else catalogue.SHORT_STALL
+    limits = Limits(options.timeout, stall if options.stall is None else options.stall)
     script = Script(str(scenario.script), ("--fixed",) if fixed else ())
     return Job(script, options.nproc, options.backend or "gloo", options.start, limits, cwd=cwd)
 

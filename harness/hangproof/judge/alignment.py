@@ -120,7 +120,27 @@ def first_silent_swap(sources: Sources, a: Sequence[Call], b: Sequence[Call], le
         purposes = {_purpose(a[at]), _purpose(b[at])}
         if len(purposes) == 2 and purposes <= shared and _is_silent_swap(sources, a, b, at):
             return at
+        if a[at].site.identity != b[at].site.identity and _swaps_operands(sources, a, b, at):
+            return at
     return None
+
+
+def _swaps_operands(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:
+    """Two branches reduce the same variables, each from lines of its own, in another order."""
+    operands: list[tuple[str, str]] = []
+    for one, other in zip(a[at : at + _GAP_IN_SWAP], b[at : at + _GAP_IN_SWAP], strict=False):
+        stacks = one.site.stack, other.site.stack
+        depth = paths.parting(*stacks).depth
+        if not paths.are_alternatives(sources, *stacks) or stacks[0][depth].library:
+            return False
+        pair = (sources.operand(stacks[0][depth]), sources.operand(stacks[1][depth]))
+        if one.op not in ("all_reduce", "reduce", "barrier") or not all(pair):
+            return False
+        operands.append(pair)
+        ours, theirs = zip(*operands, strict=True)
+        if sorted(ours) == sorted(theirs):
+            return ours != theirs
+    return False
 
 
 def _is_silent_swap(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:
@@ -129,10 +149,18 @@ def _is_silent_swap(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: 
     alike: dict[Hashable, list[Call]] = {}
     for position in positions:
         alike.setdefault(_purpose(a[position]), []).append(a[position])
+    calls = [side[position] for side in (a, b) for position in positions]
+    if len({call.site.label for call in calls}) > 1 and _span_steps(a, positions):
+        return False  # the keys name batches or files, which each rank may take in its own order
     return bool(positions) and all(
         any(difference(b[position], call) is None for call in alike[_purpose(b[position])])
         for position in positions
     )
+
+
+def _span_steps(calls: Sequence[Call], positions: list[int]) -> bool:
+    first, last = positions[0], positions[-1]
+    return calls[first].step != calls[last].step or any(c.forwards for c in calls[first + 1 : last + 1])
 
 
 def _purpose(call: Call) -> Hashable:

@@ -69,6 +69,7 @@ class Blame:
     culprits: tuple[int, ...]
     callers: Camp  # the camp whose call has no counterpart, where that can be told
     others: Camp
+    swallowed: Raised | None = None  # what the others caught, and so skipped the call
 
 
 def assign(one: Camp, other: Camp) -> Blame:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangproof.judge import blame, divergence, failures, stuck, waiting
+from hangproof import adapters
+from hangproof.judge import blame, divergence, failures, stalls, stuck, waiting
 from hangproof.judge.explaining import argument, explain, name_call, places_of
 from hangproof.judge.matching import Mismatch
 from hangproof.judge.referee import Referee
@@ -20,6 +21,8 @@ def diagnose(referee: Referee, ending: Ending, backend: str | None = None) -> Di
     history = referee.history
     gaps = [f"rank {log.rank} was not judged: {log.gap}" for log in history.ranks.values() if log.gap]
     found = _interrupted(history, ending) or _failed(referee, ending, not gaps) or _finished(referee, backend)
+    if history.absent and found.cause not in (Cause.MISSING_RECORD, Cause.RENDEZVOUS):
+        gaps.append(f"there is no record of {stalls.missing(history)}")
     return replace(found, notes=(*found.notes, *gaps))
 
 
@@ -32,7 +35,8 @@ def _interrupted(history: History, ending: Ending) -> Diagnosis | None:
     if ending.reason != "signal":
         return None
     summary = f"the job was interrupted by {name_signal(ending.signal)}"
-    places = places_of((log.rank, frame) for log in history.ranks.values() for frame in stuck.where(log)[:1])
+    lines = [(log.rank, frame) for log in history.ranks.values() for frame in stalls.where(log)[:1]]
+    places = places_of(lines or stalls.outside(history))
     return Diagnosis(Outcome.INTERRUPTED, Cause.SIGNAL, True, summary, places=places)
 
 
@@ -49,7 +53,9 @@ def _failed(referee: Referee, ending: Ending, complete: bool) -> Diagnosis | Non
         return interrupted
     if own_faults:
         return failures.crash(own_faults)
-    judged = complete and (ending.reason != "timeout" or bool(waiting.endless_waits(history)))
+    judged = complete and (
+        ending.reason not in ("timeout", "unknown") or bool(waiting.endless_waits(history))
+    )
     if (
         judged
         and (brought_down or ending.reason != "exited")
@@ -57,17 +63,24 @@ def _failed(referee: Referee, ending: Ending, complete: bool) -> Diagnosis | Non
     ):
         return found
     if brought_down:
-        return failures.crash(brought_down)
+        return replace(failures.crash(brought_down), certain=not history.absent)
     if ending.reason == "timeout":
         return _timed_out(history, ending)
-    return None if ending.reason == "exited" else stuck.diagnose_stall(history, ending)
+    if ending.reason == "unknown":
+        summary = "the record has no ending: the job is still running, or hangproof was killed"
+        places = places_of((log.rank, frame) for log in history.ranks.values() for frame in stalls.where(log))
+        return Diagnosis(Outcome.INCONCLUSIVE, Cause.MISSING_RECORD, False, summary, places=places)
+    return None if ending.reason == "exited" else stalls.diagnose_stall(history, ending)
 
 
 def _follows_a_failure(history: History, mismatch: Mismatch) -> bool:
-    """A collective in a fixture's teardown or an exit handler, after the rank had already failed."""
+    """A collective in a teardown or a handler, after the rank had failed, lost a peer or been told to stop."""
     logs = [(history.ranks[call.rank], call) for call in (mismatch.one, mismatch.other)]
     return any(
-        log.failure and waiting.has_failed(log) and log.failure.time <= call.time for log, call in logs
+        (log.failure and waiting.has_failed(log) and log.failure.time <= call.time)
+        or (call.handling and adapters.is_lost_peer(call.handling))
+        or 0 < log.stopped_at <= call.time
+        for log, call in logs
     )
 
 
@@ -108,7 +121,8 @@ def _timed_out(history: History, ending: Ending) -> Diagnosis:
         call = next(iter(waiters.values()))
         summary += f", with {name_ranks(waiters)} waiting in {name_call(call)} for {name_ranks(late)}"
     logs = sorted(history.ranks.values(), key=lambda log: log.rank not in late)
-    places = places_of((log.rank, frame) for log in logs for frame in stuck.where(log) if not log.gone)
+    lines = [(log.rank, frame) for log in logs for frame in stalls.where(log) if not log.gone]
+    places = places_of(lines or stalls.outside(history))
     fix = "if the job is only slow, raise the timeout."
     return Diagnosis(Outcome.TIMEOUT, Cause.TIME_LIMIT, False, summary, tuple(sorted(late)), places, fix=fix)
 
@@ -123,6 +137,14 @@ def _finished(referee: Referee, backend: str | None) -> Diagnosis:
         one, other = divergence.camps(history, call, answer, answer.rank, {})
         swapped = blame.even(Cause.REORDERED_COLLECTIVES, one, other)
         return explain(swapped, Slot(call.group, call.index), Outcome.DESYNC, certain=False)
+    if history.absent and any(log.formed for log in history.ranks.values()):
+        summary = f"nothing failed, but there is no record of {stalls.missing(history)}"
+        return Diagnosis(
+            Outcome.INCONCLUSIVE, Cause.MISSING_RECORD, False, summary, fix=stalls.FIND_THE_FOLDERS
+        )
+    if not history.ranks:
+        summary = "the command started no rank, so nothing was tested"
+        return Diagnosis(Outcome.INCONCLUSIVE, Cause.NO_PROCESS_GROUP, True, summary)
     if alone := [log.rank for log in history.ranks.values() if not log.formed]:
         summary = f"{name_ranks(alone)} never formed a process group, so nothing was tested"
         fix = "call torch.distributed.init_process_group(), or choose a distributed strategy."

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
-from hangproof.judge import alignment, blame
+from hangproof.judge import alignment, blame, swallowing
 from hangproof.judge.blame import Blame, Camp
 from hangproof.judge.matching import difference
 from hangproof.model.diagnosis import Slot
@@ -12,8 +13,7 @@ from hangproof.model.history import Call, History
 from hangproof.model.verdict import Cause
 
 
-@dataclass(frozen=True)
-class Divergence:
+class Divergence(NamedTuple):
     blame: Blame
     slot: Slot
 
@@ -45,8 +45,8 @@ def trace(history: History, call: Call, peer: int, instead: dict[int, Call | Non
     elif found.cause == Cause.DIFFERENT_COLLECTIVES and at < len(b) and a[at].op == b[at].op:
         found = replace(found, cause=Cause.ARGUMENT_MISMATCH if difference(a[at], b[at]) else found.cause)
     elif found.cause == Cause.UNEVEN_STEPS:
-        return _skipped_backward(found, a[:at], b[:at]) or Divergence(found, slot)
-    return Divergence(found, slot)
+        found, slot = _skipped_backward(found, a[:at], b[:at]) or (found, slot)
+    return Divergence(swallowing.explains(found) or found, slot)
 
 
 def camps(
@@ -101,6 +101,7 @@ def _trace_groups(history: History, call: Call, peer: int, instead: dict[int, Ca
     created = {
         rank: {c.group.name: c for c in log.calls if c.op == "new_group"}
         for rank, log in history.ranks.items()
+        if not log.absent
     }
     own, theirs = next(
         (

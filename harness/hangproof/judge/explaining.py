@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from hangproof import adapters
-from hangproof.judge import paths
+from hangproof.judge import paths, swallowing
 from hangproof.judge.blame import Blame, Camp
 from hangproof.judge.matching import difference
 from hangproof.model.diagnosis import Diagnosis, Place, Slot
 from hangproof.model.frames import Frame, innermost_user_frame, user_frames
-from hangproof.model.history import Call
+from hangproof.model.history import Call, CallSite
 from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN, Raised
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.model.wording import count_of, name_ranks
@@ -52,9 +52,21 @@ def explain(blame: Blame, slot: Slot | None, outcome: Outcome, certain: bool) ->
         fix,
         slot,
     )
+    if blame.swallowed:
+        explanation = "The exception was caught, and the rank went on without the collective."
+        fix = "let the exception end the job, or have the ranks agree on skipping (all_reduce a flag)."
+        return replace(diagnosis, raised=blame.swallowed, explanation=explanation, fix=fix)
     if blame.cause == Cause.HIDDEN_EXCEPTION:
         explanation = "The exception was never shown: the rank called a collective while handling it."
         return replace(diagnosis, raised=blame.callers.exception, explanation=explanation)
+    if asked := _stop_request(blame):
+        explanation = f"Only some ranks set {asked.label}, and it is not shared between them."
+        fix = "decide on one rank, broadcast the decision, and set it on every rank."
+        return replace(diagnosis, explanation=explanation, fix=fix)
+    if blame.cause in (Cause.SKIPPED_COLLECTIVE, Cause.UNEVEN_STEPS):
+        for frame in swallowing.tries_around(blame.callers)[:1]:
+            note = f"a rank also misses this call when the `try` on line {frame.line} swallows an exception"
+            return replace(diagnosis, notes=(note,))
     return diagnosis
 
 
@@ -80,7 +92,7 @@ def name_call(call: Call) -> str:
         return f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}"
     hidden = adapters.hidden_call(call.site.stack)
     about = ", ".join(filter(None, [hidden and hidden.name, call.site.label and repr(call.site.label)]))
-    return f"{call.op} ({about})" if about else call.op
+    return f"{call.op} ({about})" if about and call.op not in FORMING_OPS else call.op
 
 
 def name_exception(raised: Raised) -> str:
@@ -96,6 +108,11 @@ def argument(call: Call, what: str) -> str:
         "size": count_of(call.own_count, "element"),
         "reduce op": operation.reduce_op,
     }.get(what, call.op)
+
+
+def _stop_request(blame: Blame) -> CallSite | None:
+    callers, others = (blame.callers.history.ranks[camp.rank] for camp in (blame.callers, blame.others))
+    return others.stop_request if others.rank in blame.culprits and not callers.stop_request else None
 
 
 def _hidden(blame: Blame) -> adapters.Hidden | None:
@@ -117,6 +134,9 @@ def _summary(blame: Blame, call: Call, answer: Call | None) -> str:
         return f"{others} {'skipped' if answer else 'finished without'} the {what} that {callers} called"
     if blame.cause == Cause.UNEVEN_STEPS:
         return f"{others} left a loop while {callers} went on to another {what}"
+    if blame.swallowed:
+        culprits = name_ranks(blame.culprits)
+        return f"{culprits} caught {name_exception(blame.swallowed)}, and skipped the {what} that {callers} called"
     if blame.cause == Cause.HIDDEN_EXCEPTION and (raised := blame.callers.exception):
         return f"{callers} raised {name_exception(raised)}, then called a {call.op} that {others} did not"
     if blame.cause == Cause.SHARED_GROUP:
@@ -144,7 +164,11 @@ def _places(blame: Blame, call: Call, answer: Call | None) -> tuple[Place, ...]:
     owner = callers.rank if callers.rank in blame.culprits else others.rank
     own_line = innermost_user_frame(call.site.stack)
     candidates = [(owner, own_line if blame.cause == Cause.UNEVEN_STEPS else call.site.user_frame)]
-    if blame.cause == Cause.HIDDEN_EXCEPTION and callers.exception:
+    if asked := _stop_request(blame):
+        candidates.insert(0, (others.rank, asked.user_frame))
+    if blame.swallowed:
+        candidates.insert(0, (others.rank, innermost_user_frame(blame.swallowed.stack)))
+    elif blame.cause == Cause.HIDDEN_EXCEPTION and callers.exception:
         candidates.insert(0, (callers.rank, innermost_user_frame(callers.exception.stack)))
     candidates.append((callers.rank, _parting_line(callers, others) or own_line))
     if answer is None:

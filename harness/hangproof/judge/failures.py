@@ -27,13 +27,10 @@ def crash(failed: list[RankLog]) -> Diagnosis:
     who, raised, code = name_ranks(alike), first.failure, first.exit_code or 0
     if raised and raised.type != "SystemExit":
         cause, summary, fix = Cause.EXCEPTION, f"{who} raised {name_exception(raised)}", ""
-    elif code < 0:
-        cause, summary = Cause.KILLED, f"{who} died of {name_signal(-code)}"
-        fix = (
-            "if nobody sent it, look for the out-of-memory killer in `dmesg`."
-            if code == -signal.SIGKILL
-            else ""
-        )
+    elif code < 0 or first.vanished:
+        cause, summary = Cause.KILLED, f"{who} died of {name_signal(-code) if code else 'a signal'}"
+        unexplained = code == -signal.SIGKILL or (first.vanished and not first.main_stack)
+        fix = "if nobody sent it, look for the out-of-memory killer in `dmesg`." if unexplained else ""
     else:
         cause, summary, fix = Cause.EXIT_STATUS, f"{who} exited with status {code}", ""
     stack = raised.stack + user_frames(raised.origin)[-1:] if raised else first.main_stack

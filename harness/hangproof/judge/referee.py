@@ -13,6 +13,7 @@ class Referee:
         self.history = history
         self.swap: tuple[Call, Call] | None = None  # the first two calls that were paired out of order
         self._checked: dict[Group, int] = {}  # every member's call matches in the slots below this
+        self._recorded: dict[Group, list[int]] = {}  # the members that this holds for
 
     def mismatches(self) -> list[Mismatch]:
         """The first slot of each group whose calls cannot match, oldest first."""
@@ -32,15 +33,18 @@ class Referee:
 
     def _advance(self, group: Group) -> Mismatch | None:
         history, slots = self.history, self.history.slots[group]
-        index = checked = self._checked.get(group, 0)
-        if any(history.ranks[rank].wrapped for rank in group.members if rank in history.ranks):
-            known = [[i for i, calls in slots.items() if rank in calls] for rank in group.members]
+        members = [rank for rank in history.present(group) if not history.ranks[rank].gap]
+        if members != self._recorded.get(group):
+            self._recorded[group], self._checked[group] = members, min(slots, default=0)
+        index = checked = self._checked[group]
+        if any(history.ranks[rank].wrapped for rank in members):
+            known = [[i for i, calls in slots.items() if rank in calls] for rank in members]
             index = checked = max(checked, *(min(indexes, default=0) for indexes in known))
         mismatch = None
-        while len(calls := slots.get(index, {})) >= min(2, len(group.members)):
+        while len(calls := slots.get(index, {})) >= min(2, len(members) or 1):
             if mismatch := mismatch_in(history, group, index):
                 break
-            full = all(rank in calls and is_settled(history, calls[rank]) for rank in group.members)
+            full = all(rank in calls and is_settled(history, calls[rank]) for rank in members)
             checked += full and checked == index
             index += 1
         self._checked[group] = checked
@@ -50,15 +54,16 @@ class Referee:
         return mismatch
 
     def _look_for_swap(self, group: Group, length: int) -> None:
+        leader = min(self.history.present(group), default=0)
         suspects = {
             rank
             for calls in self.history.slots[group].values()
-            if (first := calls.get(group.members[0]))
+            if (first := calls.get(leader))
             for rank, call in calls.items()
             if call.site.identity != first.site.identity
         }
         for rank in sorted(suspects) if self.swap is None and group.backend else ():
-            a, b = alignment.sequences(self.history, group, (group.members[0], rank))
+            a, b = alignment.sequences(self.history, group, (leader, rank))
             at = alignment.first_silent_swap(self.history.sources, a, b, length)
             if at is not None:
                 self.swap = (a[at], b[at])

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from hangproof import adapters
-from hangproof.judge import blame, divergence, waiting
+from hangproof.judge import blame, divergence, stalls, waiting
 from hangproof.judge.blame import Camp
 from hangproof.judge.explaining import explain, moment, name_call, places_of
 from hangproof.model.diagnosis import Diagnosis, Ending
-from hangproof.model.frames import Frame, innermost_user_frame
-from hangproof.model.history import Call, History, RankLog, State
-from hangproof.model.operations import MESSAGE_OPS, STORE_WAIT
+from hangproof.model.history import Call, History, State
+from hangproof.model.operations import MESSAGE_OPS
 from hangproof.model.verdict import Cause, Outcome
-from hangproof.model.wording import name_ranks
 
 
 def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
@@ -29,7 +27,7 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
         certain = history.ranks[peer].gone and not any(log.gap for log in history.ranks.values())
         return _diverged(history, pending[rank], peer, {**pending, **dict.fromkeys(left)}, certain)
     if awaited - waiters and not proven:
-        return _stalled(history, sorted(awaited - waiters), pending, ending)
+        return stalls.held_up_by(history, sorted(awaited - waiters), pending, ending)
     if not waiters:
         return None
     cycle = _cycle(missing, (proven & waiters) or waiters)
@@ -40,34 +38,6 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
     if any(pending[member].op in MESSAGE_OPS for member in cycle):
         return _message_cycle(history, [pending[member] for member in cycle], bool(proven))
     return _diverged(history, pending[rank], peer, dict(pending), bool(proven))
-
-
-def diagnose_stall(history: History, ending: Ending) -> Diagnosis:
-    """Nothing moves, and no rank lacks a peer's call."""
-    pending = waiting.pending_calls(history)
-    alive = [rank for rank, log in history.ranks.items() if not log.gone]
-    elsewhere = [rank for rank in alive if rank not in pending or pending[rank].op == STORE_WAIT]
-    if elsewhere or not pending:
-        return _stalled(history, elsewhere, pending, ending)
-    call = next(iter(pending.values()))
-    return Diagnosis(
-        Outcome.HANG,
-        Cause.STALLED_COLLECTIVE,
-        False,
-        f"{name_ranks(pending)} agreed on {name_call(call)}, but it did not finish in {ending.seconds:g} s",
-        places=places_of((rank, call.site.user_frame) for rank, call in pending.items()),
-        fix="check the network and the devices; if the call is only slow, raise --stall.",
-    )
-
-
-def where(log: RankLog) -> list[Frame | None]:
-    """A rank's lines, as seen from outside. A stuck worker or thread says more than what waits for it."""
-    main = innermost_user_frame(log.main_stack)
-    waits_in_library = not log.main_stack or bool(log.main_stack[-1].library)
-    others = [innermost_user_frame(entry.stack) for entry in log.stacks if entry.thread != "main"]
-    # A forked worker's stack starts with the frames that its parent had.
-    others = [frame for frame in others if frame != main]
-    return [*others, main] if waits_in_library else [main, *others]
 
 
 def _has_left(history: History, rank: int) -> bool:
@@ -130,30 +100,3 @@ def _unmatched_message(
         places_of((call.rank, call.site.user_frame) for call in calls),
         fix=fix or "give each send a recv with the same tag, and have one side receive first or use isend.",
     )
-
-
-def _stalled(history: History, ranks: list[int], pending: dict[int, Call], ending: Ending) -> Diagnosis:
-    logs = [history.ranks[rank] for rank in ranks]
-    waiters = {rank: call for rank, call in pending.items() if rank not in ranks}
-    how_long = f" for {ending.seconds:g} s" if ending.reason == "stall" else ""
-    cause, summary = Cause.STALLED_RANK, f"{name_ranks(ranks)} made no progress{how_long}"
-    fix = "see what that line waits for. If it is only slow, raise --stall."
-    if ending.reason != "stall":
-        summary, fix = f"{name_ranks(ranks)} did not arrive in time", "see what that line waits for."
-    if any(rank in pending and pending[rank].op == STORE_WAIT for rank in ranks):
-        cause, summary = (
-            Cause.STORE_WAIT,
-            f"{name_ranks(ranks)} waited{how_long} for a key that no rank has set",
-        )
-        fix = "set the key on every path that its owner can take."
-    elif logs and all(log.exiting for log in logs):
-        cause, summary = Cause.BLOCKED_EXIT, f"{name_ranks(ranks)} finished, but could not exit{how_long}"
-        fix = "stop the threads and child processes that are still running, or make them daemons."
-    if waiters:
-        call = next(iter(waiters.values()))
-        summary += f", while {name_ranks(waiters)} waited in {name_call(call)}"
-    candidates = [(log.rank, frame) for log in logs for frame in where(log)]
-    candidates += [
-        (rank, call.site.user_frame) for rank, call in sorted(pending.items(), key=lambda p: p[0] in waiters)
-    ]
-    return Diagnosis(Outcome.HANG, cause, False, summary, tuple(ranks), places_of(candidates), fix=fix)

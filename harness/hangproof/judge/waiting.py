@@ -12,9 +12,14 @@ def needed_ranks(history: History, call: Call) -> set[int]:
     root = call.operation.peer
     if call.op in MESSAGE_OPS:
         receiver = root if call.op == "send" else call.rank
-        if call.partner or root == UNKNOWN or (call.group, receiver) in history.receives_from_any:
+        if call.partner or root == UNKNOWN or (call.group, receiver) in history.unpaired:
             return set()
-        return set() if history.ranks[call.rank].wrapped or history.ranks[root].wrapped else {root}
+        peer = history.ranks.get(root)
+        return (
+            set()
+            if peer is None or peer.absent or peer.wrapped or history.ranks[call.rank].wrapped
+            else {root}
+        )
     if not call.takes_slot or (call.count == 0 and call.op not in FORMING_OPS):
         return set()
     missing = history.yet_to_call(call) - {call.rank}
@@ -81,7 +86,7 @@ def missing_ranks(history: History, call: Call) -> set[int]:
 
 
 def has_failed(log: RankLog) -> bool:
-    return bool(log.exit_code) or (log.failure is not None and log.failure.type != "SystemExit")
+    return log.died or (log.failure is not None and log.failure.type != "SystemExit")
 
 
 def _lacks_peers(history: History, call: Call) -> bool:
@@ -92,5 +97,5 @@ def _oldest_unmatched(history: History, call: Call) -> Call:
     if not call.takes_slot:
         return call
     made = history.made[call.group]
-    index = min(made.get(rank, 0) for rank in call.group.members)
+    index = min(made.get(rank, 0) for rank in history.present(call.group))
     return history.slot(call.group, index).get(call.rank, call)

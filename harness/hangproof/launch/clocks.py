@@ -21,6 +21,11 @@ _FOR_OTHER_FAILURES = 1.0
 _FOR_THE_FIRST_FAILURE = 5.0
 
 
+def poll_seconds(age: float, last_round: float) -> float:
+    """Look often while a job is young, as tests are. A costly round earns a longer rest."""
+    return max(0.02 if age < 10 else 0.05, min(last_round, 0.1))
+
+
 class _Since:
     """How long something has stayed the same."""
 
@@ -51,7 +56,7 @@ class ProofClock:
             return referee.is_blocked_by(mismatch) or seconds >= _FOR_THE_SYMPTOM
         endless = waiting.endless_waits(history)
         seconds = self._waits(endless[0].call if endless else None, now)
-        if not endless or any(log.exit_code for log in history.ranks.values()):
+        if not endless or any(log.died for log in history.ranks.values()):
             return False
         if any(not log.gone and not log.waits for log in history.ranks.values()):
             return seconds >= _FOR_LATE_RANKS
@@ -74,7 +79,9 @@ class StallClock:
     def __init__(
         self, limit: float, busy_ranks: Callable[[float], set[int]], stacks: Callable[[set[int]], Hashable]
     ) -> None:
-        self._limit = limit
+        self.limit = limit
+        self.work = 0  # looks at which the ranks were found working
+        self.moved_at = 0.0
         self._busy_ranks, self._stacks = busy_ranks, stacks
         self._interval = min(limit / 4, 2.0)
         self._idle = 0.0
@@ -83,18 +90,20 @@ class StallClock:
         self._marks: Hashable = None
         self._spinning: Hashable = None
 
-    def has_stalled(self, history: History, now: float) -> bool:
+    def has_stalled(self, history: History, now: float, elsewhere: Hashable = None) -> bool:
+        """`elsewhere` changes with any progress outside this history."""
         # A long gap between looks means that the supervisor was suspended, and perhaps the job with it.
         self._idle += min(now - self._now, self._interval) if self._now is not None else 0.0
         self._now = now
-        marks = tuple((log.records, log.gone) for log in history.ranks.values())
+        marks = (elsewhere, *((log.records, log.gone) for log in history.ranks.values()))
         if marks != self._marks:
             self._marks, self._idle, self._looked, self._spinning = marks, 0.0, now, None
+            self.moved_at = now
         elif now - self._looked >= self._interval:
             self._looked = now
             if self._is_working(history, now):
-                self._idle = 0.0
-            return self._idle >= self._limit
+                self._idle, self.moved_at, self.work = 0.0, now, self.work + 1
+            return self._idle >= self.limit
         return False
 
     def _is_working(self, history: History, now: float) -> bool:
@@ -102,11 +111,13 @@ class StallClock:
         pending = waiting.pending_calls(history) if busy else {}
         # A rank spins while NCCL waits, so its CPU time is work only if its stack changes.
         suspects = {
-            rank for rank in busy if rank in pending and waiting.missing_ranks(history, pending[rank])
+            rank
+            for rank in busy
+            if rank in pending and (history.absent or waiting.missing_ranks(history, pending[rank]))
         }
         if busy - suspects:
             return True
-        if not suspects or self._idle < self._limit / 4:
+        if not suspects or self._idle < self.limit / 4:
             return False
         before, self._spinning = self._spinning, self._stacks(suspects)
         return before is not None and before != self._spinning

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 
 from hangproof.model.errors import UsageError
 from hangproof.model.job import Job
+from hangproof.rank import watched
 
 BACKEND = "HANGPROOF_BACKEND"
 HASH_SEEDS = "HANGPROOF_HASH_SEEDS"
+MARK = "HANGPROOF_JOB"
 LOOPBACK = "127.0.0.1"
 
 # Read by native code, or from a copy of the environment, where we cannot see it happen.
@@ -19,8 +21,28 @@ _READ_NATIVELY = tuple(
 )
 
 
+def outside_any_watch(added: Mapping[str, str]) -> dict[str, str]:
+    """Ours, with these added. If we are being watched ourselves, the new job is not part of that."""
+    env = {name: value for name, value in os.environ.items() if name not in (BACKEND, *watched.OWN_VARIABLES)}
+    if "PYTHONPATH" in env:
+        kept = [entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != watched.HOOK_FOLDER]
+        env["PYTHONPATH"] = os.pathsep.join(kept)
+    return env | dict(added)
+
+
+def for_watch(own: Mapping[str, str], backend: str | None, ledgers: str, mark: str) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [watched.HOOK_FOLDER, own.get("PYTHONPATH")]))
+    return {
+        **own,
+        **({BACKEND: backend} if backend else {}),
+        watched.VARIABLE: ledgers,
+        MARK: mark,
+        "PYTHONPATH": path,
+    }
+
+
 def for_rank(job: Job, rank: int, port: int, run_id: str, error_file: str) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name != BACKEND} | dict(job.env)
+    env = outside_any_watch(job.env) | {watched.VARIABLE: watched.STACKS_ONLY}
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if job.nproc > 1:
         env.setdefault("OMP_NUM_THREADS", "1")

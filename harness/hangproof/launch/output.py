@@ -17,7 +17,7 @@ _PARTIAL_LINE_SECONDS = 0.1
 class _Stream:
     """One rank's stdout or stderr. It is shown in whole lines, so that ranks do not garble each other."""
 
-    def __init__(self, rank: int, name: str, log: Path, echo: bool) -> None:
+    def __init__(self, rank: int | None, name: str, log: Path, echo: bool) -> None:
         self.name, self.rank, self.echo = name, rank, echo
         self.log = log.open("ab", buffering=0)
         self.held = b""
@@ -40,7 +40,9 @@ class _Stream:
         self.held_since = time.monotonic()
         target = getattr(sys, self.name)
         try:
-            if target.isatty():  # a program that reads our output gets the job's own bytes
+            if (
+                self.rank is not None and target.isatty()
+            ):  # a program that reads our output gets the job's own bytes
                 data = self._labelled(data)
             if hasattr(target, "buffer"):
                 target.buffer.write(data)
@@ -53,7 +55,7 @@ class _Stream:
     def _labelled(self, data: bytes) -> bytes:
         parts = []
         for line in data.splitlines(keepends=True):
-            parts += [b"[%d] " % self.rank if self._at_line_start and line.strip() else b"", line]
+            parts += [f"[{self.rank}] ".encode() if self._at_line_start and line.strip() else b"", line]
             self._at_line_start = line.endswith((b"\n", b"\r"))
         return b"".join(parts)
 
@@ -67,7 +69,7 @@ class OutputPump:
         self._finishing = False
         self._thread = threading.Thread(target=self._pump, name="hangproof-output", daemon=True)
 
-    def open(self, rank: int, name: str, log: Path) -> int:
+    def open(self, rank: int | None, name: str, log: Path) -> int:
         """Return the end that the rank writes to. The caller closes it."""
         stream = _Stream(rank, name, log, self._echo)
         ours, theirs = os.pipe()

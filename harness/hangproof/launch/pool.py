@@ -10,13 +10,16 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from hangproof.launch import environment, processes, protocol
+from hangproof.ledger.anonymous import anonymous_file
 from hangproof.model.errors import HangproofError
 
 _MAX_IDLE = 16
+_IMPORT_SECONDS = 600.0
 _SERVER_ID = "HANGPROOF_SERVER"
 
 
@@ -32,7 +35,7 @@ class ForkServer:
         self.job_mark = ""  # a NAME=VALUE that only the current job's processes inherit
         self._id = os.urandom(16).hex()
         self._env, self._cwd = dict(env), cwd
-        self._log = open(os.memfd_create("hangproof-server"), "rb")  # noqa: SIM115
+        self._log = open(anonymous_file("hangproof-server"), "rb")  # noqa: SIM115
         self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.channel.settimeout(None)
         _all.add(self)
@@ -111,7 +114,42 @@ def acquire(modules: Sequence[str], env: Mapping[str, str], cwd: str) -> ForkSer
     return ForkServer(modules, env, cwd)
 
 
-def release(servers: Sequence[ForkServer]) -> None:
+def wait_until_ready(servers: Sequence[ForkServer], signals: Sequence[int]) -> bool:
+    """False if a signal comes first."""
+    deadline = time.monotonic() + _IMPORT_SECONDS
+    while cold := [server for server in servers if server.ready is None]:
+        if signals:
+            return False
+        if time.monotonic() > deadline:
+            raise HangproofError(f"importing {', '.join(cold[0].modules)} took over {_IMPORT_SECONDS:g} s")
+        for server in readable(cold, 0.05):
+            server.receive()
+    return True
+
+
+def sweep_and_release(servers: Sequence[ForkServer], swept: Callable[[], None] = lambda: None) -> list[int]:
+    """Kill all that these servers started, and return the pids that would not die. `swept` can read the exits."""
+    clean: list[ForkServer] = []
+    survivors: list[int] = []
+    try:
+        for server in servers:
+            with contextlib.suppress(ConnectionError):
+                if server.ready:
+                    protocol.send(server.channel, protocol.Sweep())
+        for server in (server for server in servers if server.ready):
+            with contextlib.suppress(HangproofError):
+                while not isinstance(answer := server.receive(), protocol.Swept):
+                    pass
+                survivors += answer.survivors
+                clean += [] if answer.survivors else [server]
+        swept()
+    finally:
+        close_all([server for server in servers if server not in clean])
+        _release(clean)
+    return survivors
+
+
+def _release(servers: Sequence[ForkServer]) -> None:
     """Take back servers whose processes have all ended."""
     with _lock:
         for server in servers:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hangproof.ledger.anonymous import anonymous_file
 from hangproof.rank.main import Assignment
 
 _MAX_FDS = 8
@@ -31,6 +32,14 @@ class StartRank(NamedTuple):
     env: dict[str, str]
     cwd: str
     spawn: bool
+
+
+class StartCommand(NamedTuple):
+    """Comes with the command's stdin, stdout and stderr."""
+
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str
 
 
 class StartStore(NamedTuple):
@@ -75,7 +84,7 @@ def receive(channel: socket.socket) -> tuple[object, list[int]]:
 
 
 def in_memory_file(content: object) -> int:
-    fd = os.memfd_create("hangproof")
+    fd = anonymous_file("hangproof")
     with open(fd, "wb", closefd=False) as file:
         pickle.dump(content, file)
     os.lseek(fd, 0, os.SEEK_SET)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import time
 import uuid
 from collections.abc import Iterator, Sequence
 
@@ -13,11 +12,8 @@ from hangproof.launch import environment, pool, protocol, targets
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
 from hangproof.ledger.folder import RunFolder
-from hangproof.model.errors import HangproofError
 from hangproof.model.job import Job
 from hangproof.rank.main import Assignment, modules_in
-
-_IMPORT_SECONDS = 600.0
 
 
 class Ranks:
@@ -69,28 +65,11 @@ class Ranks:
 
     def close(self) -> None:
         """Leave no process."""
-        clean = []
         try:
-            for server in self._servers:
-                with contextlib.suppress(ConnectionError):
-                    if server.ready:
-                        protocol.send(server.channel, protocol.Sweep())
-            clean = [server for server in self._servers if server.ready and self._swept(server)]
-            self._note_exits()
+            self.survivors = pool.sweep_and_release(self._servers, self._note_exits)
         finally:
-            pool.close_all([server for server in self._servers if server not in clean])
-            pool.release(clean)
             self._servers = []
             self._output.finish()
-
-    def _swept(self, server: ForkServer) -> bool:
-        try:
-            while not isinstance(answer := server.receive(), protocol.Swept):
-                pass
-        except HangproofError:
-            return False
-        self.survivors += answer.survivors
-        return not answer.survivors
 
     def _note_exits(self) -> None:
         for rank, server in enumerate(self._servers):
@@ -100,14 +79,8 @@ class Ranks:
     def _warm_up(self, modules: tuple[str, ...], envs: list[dict[str, str]], signals: Sequence[int]) -> bool:
         for env in envs:
             self._servers.append(pool.acquire(modules, env, str(self._job.cwd)))
-        deadline = time.monotonic() + _IMPORT_SECONDS
-        while cold := [server for server in self._servers if server.ready is None]:
-            if signals:
-                return False
-            if time.monotonic() > deadline:
-                raise HangproofError(f"importing {', '.join(modules)} took over {_IMPORT_SECONDS:g} s")
-            for server in pool.readable(cold, 0.05):
-                server.receive()
+        if not pool.wait_until_ready(self._servers, signals):
+            return False
         imported = self._servers[0].ready.modules if self._servers[0].ready else frozenset()
         shadowed = any(
             modules_in(folder) & imported - {"hangproof"} for folder in targets.search_path(self._job)
@@ -117,7 +90,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def _streams(self, rank: int) -> Iterator[list[int]]:
-        streams = [own_stdin()]
+        streams = [own_stream(0)]
         try:
             for name in ("stdout", "stderr"):
                 streams.append(self._output.open(rank, name, self._folder.output(rank, name)))
@@ -127,10 +100,11 @@ class Ranks:
                 os.close(fd)
 
 
-def own_stdin() -> int:
+def own_stream(number: int) -> int:
+    """A copy of our stdin, stdout or stderr."""
     try:
-        if os.get_inheritable(0):  # if stdin was closed, number 0 has gone to one of our own files
-            return os.dup(0)
+        if os.get_inheritable(number):  # if it was closed, its number has gone to one of our own files
+            return os.dup(number)
     except OSError:
         pass
-    return os.open(os.devnull, os.O_RDONLY)
+    return os.open(os.devnull, os.O_RDWR)

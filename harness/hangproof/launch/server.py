@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -17,10 +19,11 @@ from typing import NoReturn
 
 from hangproof.launch import processes, protocol
 from hangproof.launch.preload import preload
+from hangproof.model.job import STOP_SIGNALS
 from hangproof.rank import forked
 
 # A scheduler may send these to every process. The server must stay to clean up after the ranks.
-_SURVIVED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SURVIVED = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
 _SWEEP_SECONDS = 10.0
 
 
@@ -104,6 +107,8 @@ class Server:
     def _obey(self, message: object, fds: list[int]) -> bool:
         if isinstance(message, protocol.StartRank):
             self._fork(lambda: self._become_rank(message, fds))
+        elif isinstance(message, protocol.StartCommand):
+            self._fork(lambda: _become_command(message, fds))
         elif isinstance(message, protocol.StartStore):
             self._fork(lambda: _host_store(fds[0]))
         elif isinstance(message, protocol.Sweep):
@@ -154,10 +159,7 @@ class Server:
         os.close(self._wake)
 
     def _become_rank(self, request: protocol.StartRank, streams: list[int]) -> None:
-        for target, stream in enumerate(streams):
-            os.dup2(stream, target)
-            os.close(stream)
-        os.chdir(request.cwd)
+        _settle_in(streams, request.cwd)
         if request.spawn:
             fd = protocol.in_memory_file(request.assignment)
             os.set_inheritable(fd, True)
@@ -166,6 +168,27 @@ class Server:
         os.environ.clear()
         os.environ.update({**request.env, **self._set_by_imports})
         forked.run(request.assignment)
+
+
+def _settle_in(streams: list[int], cwd: str) -> None:
+    for target, stream in enumerate(streams):
+        os.dup2(stream, target)
+        os.close(stream)
+    os.chdir(cwd)
+
+
+def _become_command(request: protocol.StartCommand, streams: list[int]) -> None:
+    _settle_in(streams, request.cwd)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(request.argv[0], request.argv, request.env)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script without "#!", which a shell would run
+            program = shutil.which(request.argv[0], path=request.env.get("PATH")) or request.argv[0]
+            os.execve("/bin/sh", ["sh", program, *request.argv[1:]], request.env)
+        os.write(2, os.fsencode(f"error: cannot run {request.argv[0]}: {error.strerror}\n"))
+        os._exit(126)
 
 
 def _host_store(listener: int) -> None:

@@ -10,17 +10,15 @@ from collections.abc import Hashable, Sequence
 
 from hangproof.judge.referee import Referee
 from hangproof.launch import inspection
-from hangproof.launch.clocks import ProofClock, StallClock
+from hangproof.launch.clocks import ProofClock, StallClock, poll_seconds
 from hangproof.launch.ranks import Ranks
+from hangproof.ledger.node import Fate
 from hangproof.ledger.run import RunRecord
 from hangproof.model.diagnosis import Ending
 from hangproof.model.job import Limits
 
-_POLL_SECONDS = 0.02
-_SLOW_POLL_SECONDS = 0.05
-_YOUNG_SECONDS = 10.0
 GRACE_SECONDS = 5.0  # for signal handlers, such as one that saves a checkpoint
-_BLOCKED_SECONDS = 0.5
+BLOCKED_SECONDS = 0.5
 
 
 class Supervisor:
@@ -31,10 +29,10 @@ class Supervisor:
     def watch(self, limits: Limits) -> Ending:
         history, activity = self._record.history, inspection.Activity()
         proof = ProofClock()
-        stall = StallClock(limits.stall, lambda now: activity.busy_ranks(self._living(), now), self._sample)
+        stall = StallClock(limits.stall, lambda now: activity.busy(self._living(), now), self._sample)
         started = now = time.monotonic()
         while not self._signals:
-            self._ranks.wait(_POLL_SECONDS if now - started < _YOUNG_SECONDS else _SLOW_POLL_SECONDS)
+            self._ranks.wait(poll_seconds(now - started, time.monotonic() - now))
             self._refresh()
             now = time.monotonic()
             if self._signals:
@@ -50,8 +48,8 @@ class Supervisor:
         return Ending("signal", signal=self._signals[0])
 
     def take_stacks(self, ending: Ending) -> None:
-        stems = self._record.stems
-        taken = inspection.take_stacks(self._living(), stems, children=ending.reason != "proof")
+        stems = {rank: seat.stem for rank, seat in self._record.seating.items()}
+        taken = inspection.take_stacks(self._living(), children=ending.reason != "proof")
         for rank, log in self._record.history.ranks.items():
             died = (log.exit_code or 0) < 0 and rank in stems
             log.stacks = inspection.last_words(stems[rank]) if died else taken.get(rank, [])
@@ -68,18 +66,18 @@ class Supervisor:
         asked = moved = time.monotonic()
         signals = len(self._signals)
         while self._living() and len(self._signals) == signals:
-            self._ranks.wait(_POLL_SECONDS)
+            self._ranks.wait(poll_seconds(0, 0))
             self._refresh()
             now = time.monotonic()
             if not all(self._record.history.ranks[rank].waits for rank in self._living()):
                 moved = now
-            if now - asked >= GRACE_SECONDS or now - moved >= _BLOCKED_SECONDS:
+            if now - asked >= GRACE_SECONDS or now - moved >= BLOCKED_SECONDS:
                 return
 
     def _refresh(self) -> None:
         exit_codes = dict(self._ranks.exit_codes)  # first: a rank is gone only once all its records are read
-        self._record.refresh()
-        for rank, code in exit_codes.items():
+        self._record.refresh(lambda seat: Fate(None, seat.rank in exit_codes, exit_codes.get(seat.rank)))
+        for rank, code in exit_codes.items():  # those without a ledger, too
             log = self._record.history.ranks[rank]
             log.exit_code, log.gone = code, True
 
@@ -88,5 +86,5 @@ class Supervisor:
 
     def _sample(self, ranks: set[int]) -> Hashable:
         pids = {rank: pid for rank, pid in self._living().items() if rank in ranks}
-        stacks = inspection.take_stacks(pids, self._record.stems, children=False)
+        stacks = inspection.take_stacks(pids, children=False)
         return tuple(tuple(threads) for threads in stacks.values())

@@ -42,16 +42,17 @@ def modules_to_preload(job: Job, reused: bool) -> tuple[str, ...]:
     if job.start == "spawn":
         return ()
     if isinstance(job.target, Function):
-        found = ["torch", *job.target.loaded]
-    else:
-        files = list(_files_run(job))
-        scan = _Scan(search_path(job) + _python_path(job))
-        for file in files:
-            scan.follow(file)
-        if job.start is None and not scan.is_safe():
-            return ()
-        found = ["torch", *scan.leading]
-    return tuple(dict.fromkeys(["torch", *([_DYNAMO] if reused else []), *found]))
+        return modules_for(job.target)
+    scan = _Scan(search_path(job) + _python_path(job))
+    for file in list(_files_run(job)):
+        scan.follow(file)
+    if job.start is None and not scan.is_safe():
+        return ()
+    return tuple(dict.fromkeys(["torch", *([_DYNAMO] if reused else []), *scan.leading]))
+
+
+def modules_for(function: Function) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(["torch", _DYNAMO, *function.loaded]))
 
 
 class _Scan:

@@ -55,8 +55,13 @@ class RunFolder:
         suffix = records.DEFINITIONS
         return [str(self.ledgers / name.removesuffix(suffix)) for name in names if name.endswith(suffix)]
 
-    def output(self, rank: int, stream: str) -> Path:
-        return self.path / f"rank-{rank}.{stream}.log"
+    def siblings(self) -> list[RunFolder]:
+        """The runs beside this one. Some may be the other nodes of its job."""
+        return [other for other in runs_in(self.path.parent) if other.path != self.path]
+
+    def output(self, rank: int | None, stream: str) -> Path:
+        """A watched command's output is not told apart by rank."""
+        return self.path / (f"{stream}.log" if rank is None else f"rank-{rank}.{stream}.log")
 
     def write(self, name: str, content: object) -> None:
         write_json(self.path / name, content)
@@ -68,6 +73,15 @@ class RunFolder:
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+
+
+def runs_in(parent: Path) -> list[RunFolder]:
+    """Oldest first."""
+    try:
+        names = [name for name in os.listdir(parent) if re.fullmatch(rf"({OUT_PREFIX})?\d{{4,9}}", name)]
+    except OSError:
+        return []
+    return [RunFolder(parent / name) for name in sorted(names, key=lambda name: (len(name), name))]
 
 
 def prepare_out(out: Path) -> Path:

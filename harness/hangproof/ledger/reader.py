@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 from collections.abc import Iterator
 from typing import Any
 
 from hangproof.ledger import records
 from hangproof.ledger.records import CAPACITY, RECORD, decode_stack
+from hangproof.model.frames import Frame
 from hangproof.model.history import Call, CallSite, History, RankLog, State, Wait
+from hangproof.model.job import STOP_SIGNALS
 from hangproof.model.operations import UNKNOWN, Group, Operation, Raised
 
-_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _OPEN_CALLS = 4096  # calls that may still be waited for
 _Record = tuple[int, int, int, int, int, int, int, float, int]
 
@@ -28,6 +28,7 @@ class Reader:
         self.user_files: set[str] = set()
         self._definitions: dict[int, Any] = {}
         self._definitions_read = 0
+        self._signals_read = 0
         self._calls: dict[int, Call] = {}
         self._handling: dict[int, Raised] = {}
         self._step = 0
@@ -41,8 +42,9 @@ class Reader:
             except (ValueError, KeyError, TypeError, RecursionError):
                 self.gap = self.gap or "its ledger is damaged"
 
-    def read_into(self, history: History, log: RankLog) -> None:
-        fresh = self._new_records()
+    def read_into(self, history: History, log: RankLog, limit: int | None = None) -> None:
+        """`limit` is the number of the last record to read."""
+        fresh = [record for record in self._new_records() if limit is None or record[0] <= limit]
         self.read_definitions()  # after the records, as a definition is written before its first use
         if fresh and fresh[0][0] > self.position + 1:
             log.wrapped = True
@@ -57,8 +59,17 @@ class Reader:
         log.formed = self.formed
         gave_up = os.path.exists(self.stem + records.GAVE_UP)
         log.gap = self.gap or ("recording stopped (the disk may be full)" if gave_up else "")
-        handled = self._tail(records.SIGNALS, 0)
-        log.signals = tuple(int(number) for number in _STOP_SIGNALS if number in handled)
+        handled = self._tail(records.SIGNALS, self._signals_read)
+        self._signals_read += len(handled)
+        log.signals = tuple(int(n) for n in STOP_SIGNALS if n in handled or n in log.signals)
+
+    def length(self) -> int:
+        """The number of the last record, of a ledger that nobody writes to."""
+        return max((record[0] for record in self._new_records()[-1:]), default=0)
+
+    def frames(self) -> set[Frame]:
+        found = (value for value in self._definitions.values() if isinstance(value, CallSite | Raised))
+        return {frame for value in found for frame in value.stack + value.origin}
 
     def _define(self, entry: dict[str, Any]) -> None:
         kind = entry["kind"]
@@ -120,6 +131,10 @@ class Reader:
             self._handling[thread] = defined[detail]._replace(time=time)
         elif kind == records.FAILED:
             log.failure = log.failure or defined[detail]._replace(time=time)
+        elif kind == records.CAUGHT:
+            log.caught.append(defined[detail]._replace(time=time))
+        elif kind == records.STOPPING:
+            log.stop_request = defined[site]
         elif kind == records.EXITING:
             log.exiting = True
         elif kind == records.TAKEN:

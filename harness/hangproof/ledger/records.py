@@ -17,7 +17,6 @@ MAX_DEFINITION_BYTES = 32 << 20
 
 RECORDS = ".records"
 DEFINITIONS = ".definitions"
-STACKS = ".stacks"
 SIGNALS = ".signals"  # a byte for each signal that the process handled
 GAVE_UP = ".gave-up"  # the signals file, renamed when recording stops: that needs no free block
 
@@ -37,6 +36,8 @@ FAILED = 12  # detail: the exception that ended the user's code
 EXITING = 13
 TAKEN = 14  # detail: an operation. index: slots taken in its group. Repeated so that a wrap loses no count
 LOADER = 15  # a pass over a DataLoader starts
+CAUGHT = 16  # detail: an exception that the user's code caught
+STOPPING = 17  # site: the user's line that asked a framework to stop training, labelled with what it set
 
 
 def decode_stack(frames: list[list[Any]]) -> Stack:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hangproof.model.frames import Frame
+from hangproof.model.operands import operand_at
 from hangproof.model.source import Block, blocks_around
 
 _MAX_FILE_BYTES = 4 << 20
@@ -20,10 +21,16 @@ class SourceStore:
         self._files: dict[str, str | None] = {}
         self._text: dict[tuple[str, int], str] = {}
         self._blocks: dict[tuple[str, int], tuple[Block, ...]] = {}
+        self._operands: dict[tuple[str, int], str] = {}
+        self.add(stored)
+
+    def add(self, stored: Iterable[dict[str, Any]]) -> None:
         for entry in stored:
             place = (str(entry["file"]), int(entry["line"]))
             if "text" in entry:
                 self._text[place] = str(entry["text"])
+            if "operand" in entry:
+                self._operands[place] = str(entry["operand"])
             if "blocks" in entry:
                 self._blocks[place] = tuple(Block(*block) for block in entry["blocks"])
 
@@ -48,6 +55,12 @@ class SourceStore:
             self._blocks[place] = blocks_around(source, frame.line)
         return self._blocks[place]
 
+    def operand(self, frame: Frame) -> str:
+        place = (frame.file, frame.line)
+        if place not in self._operands and (source := self.snapshot(frame.file)):
+            self._operands[place] = operand_at(source, frame.line)
+        return self._operands.get(place, "")
+
     def text(self, file: str, line: int) -> str | None:
         if (file, line) not in self._text:
             source = self.snapshot(file)
@@ -57,8 +70,18 @@ class SourceStore:
             self._text[file, line] = lines[line - 1]
         return self._text[file, line]
 
+    def keep(self, frames: Iterable[Frame]) -> None:
+        """Remember all that a report could need of these, for when the files are gone."""
+        for frame in frames:
+            self.blocks(frame)
+            if not frame.library:
+                self.operand(frame)
+                self.text(frame.file, frame.line - 1)
+                self.text(frame.file, frame.line)
+
     def as_json(self) -> list[dict[str, Any]]:
         return [
             *({"file": file, "line": line, "text": text} for (file, line), text in self._text.items()),
             *({"file": file, "line": line, "blocks": found} for (file, line), found in self._blocks.items()),
+            *({"file": file, "line": line, "operand": name} for (file, line), name in self._operands.items()),
         ]

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import re
-import signal
 
 from hangproof.model.frames import Frame, Stack, frame_at
-
-# A real-time signal, as jobs and schedulers already use SIGUSR1 and SIGUSR2.
-DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7
 
 _THREAD = re.compile(r"(Current thread|Thread|Stack)\b.*\(most recent call first\):")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')

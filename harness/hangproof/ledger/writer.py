@@ -33,6 +33,10 @@ class Writer:
         self._definitions = os.open(stem + records.DEFINITIONS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self.define("process", **header)
 
+    @property
+    def length(self) -> int:
+        return self._written
+
     def write(
         self, kind: int, thread: int = 0, site: int = 0, detail: int = 0, index: int = 0, count: int = 0
     ) -> int:

@@ -13,9 +13,10 @@ from hangproof.model.verdict import Cause, Outcome
 class Ending(NamedTuple):
     """Why supervision stopped."""
 
-    reason: Literal["exited", "proof", "stall", "timeout", "signal"]
+    reason: Literal["exited", "proof", "stall", "timeout", "signal", "unknown"]
     seconds: float = 0.0  # the limit that was reached
     signal: int = 0
+    status: int | None = None  # of a watched command that has exited
 
 
 class Slot(NamedTuple):

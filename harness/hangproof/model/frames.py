@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import os
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Tuple  # noqa: UP035
 
 # Packages that a user calls but does not write. Any other code is the user's, installed or not.
 LIBRARIES = frozenset(
     "torch torchmetrics torchvision torchdata torchao functorch numpy tqdm fsspec typing_extensions "
     "lightning pytorch_lightning lightning_fabric lightning_utilities "
     "accelerate transformers datasets deepspeed fairscale apex ignite composer ray hydra click typer fire "
-    "tensorboard tensorboardX wandb mlflow absl "
+    "torchrun timm peft trl diffusers mmengine monai megatron torchtitan torchrec detectron2 fastai "
+    "tensorboard tensorboardX wandb mlflow absl rich loguru filelock huggingface_hub "
     "pytest _pytest pluggy xdist execnet pytest_timeout pytest_cov coverage hypothesis hangproof".split()
 )
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
 _STDLIB = os.path.dirname(os.__file__) + os.sep
+_ANY_STDLIB = re.compile(r"/lib(64)?/python3\.\d+t?/")  # a watched job may run another Python
 
 
 class Frame(NamedTuple):
@@ -31,7 +33,7 @@ class Frame(NamedTuple):
         return (self.file, self.function if self.library else self.line)
 
 
-Stack = tuple[Frame, ...]  # outermost first
+Stack = Tuple[Frame, ...]  # noqa: UP006  Outermost first. Python 3.8 loads this too.
 
 
 def user_frames(stack: Stack) -> Stack:
@@ -51,7 +53,7 @@ def frame_at(file: str, line: int | None, function: str) -> Frame:
 def _library_of(file: str) -> str:
     if installed := _INSTALLED.match(file):
         return installed[1] if installed[1] in LIBRARIES else ""
-    if file.startswith((_STDLIB, "<frozen ")):
+    if file.startswith((_STDLIB, "<frozen ")) or _ANY_STDLIB.search(file):
         return "python"
     if file.startswith("<") or "/torchinductor_" in file:
         return "generated"

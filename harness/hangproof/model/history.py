@@ -114,6 +114,20 @@ class RankLog:
     stacks: list[ThreadStack] = field(default_factory=list)
     wrapped: bool = False  # its oldest records were overwritten before they were read
     gap: str = ""  # why its ledger cannot be relied on
+    absent: bool = False  # there is no ledger: it has not started, or its node's folder is missing
+    node: int | None = None
+    stopped_at: float = 0.0  # when its launcher told it to stop
+    caught: deque[Raised] = field(default_factory=lambda: deque(maxlen=256))
+    stop_request: CallSite | None = None  # the user's line that asked a framework to stop training
+
+    @property
+    def vanished(self) -> bool:
+        """It ended without starting to exit, and nobody saw its status."""
+        return self.gone and self.exit_code is None and not self.exiting
+
+    @property
+    def died(self) -> bool:
+        return bool(self.exit_code) or self.vanished
 
     @property
     def main_stack(self) -> Stack:
@@ -130,8 +144,13 @@ class History:
     slots: dict[Group, dict[int, dict[int, Call]]] = field(default_factory=dict)  # index, then rank
     made: dict[Group, dict[int, int]] = field(default_factory=dict)  # slots that each rank has taken
     unmatched: dict[Route, deque[Call]] = field(default_factory=dict)
-    receives_from_any: set[tuple[Group, int]] = field(default_factory=set)
+    unpaired: set[tuple[Group, int]] = field(default_factory=set)  # receivers whose messages are not followed
     oversized: tuple[Call, Call] | None = None  # the first send that did not fit its recv
+    bystanders: list[Stack] = field(default_factory=list)  # of the job's processes that are no ranks
+
+    @property
+    def absent(self) -> list[int]:
+        return [rank for rank, log in self.ranks.items() if log.absent]
 
     def add(self, call: Call) -> None:
         log = self.ranks[call.rank]
@@ -160,9 +179,12 @@ class History:
         return self.slots.get(group, {}).get(index, {})
 
     def yet_to_call(self, call: Call) -> set[int]:
-        """The members that have not reached this call's slot."""
+        """The members that are known not to have reached this call's slot."""
         made = self.made.get(call.group, {})
-        return {rank for rank in call.group.members if made.get(rank, 0) <= call.index}
+        return {rank for rank in self.present(call.group) if made.get(rank, 0) <= call.index}
+
+    def present(self, group: Group) -> list[int]:
+        return [rank for rank in group.members if rank in self.ranks and not self.ranks[rank].absent]
 
     def open_waits(self) -> Iterator[Wait]:
         for log in self.ranks.values():
@@ -171,13 +193,16 @@ class History:
 
     def _pair(self, call: Call) -> None:
         if call.operation.peer == UNKNOWN:
-            self.receives_from_any.add((call.group, call.rank))
+            self.unpaired.add((call.group, call.rank))
         route = _route(call)
-        if not call.group.members or (call.group, route[2]) in self.receives_from_any:
+        if not call.group.members or (call.group, route[2]) in self.unpaired:
             return
         queue = self.unmatched.setdefault(route, deque())
         if not queue or queue[0].op == call.op:
             queue.append(call)
+            if max(len(queue), len(self.unmatched)) > 2 * KEPT_CALLS:  # the other ends are not being recorded
+                self.unpaired.update((group, receiver) for group, _, receiver, _ in self.unmatched)
+                self.unmatched.clear()
             return
         other = queue.popleft()
         if not queue:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import signal
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ START_METHODS = ("fork", "spawn")
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_STALL = 60.0
 MAX_LOCAL_RANKS = 128
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,26 @@ class Job:
             check_choice("backend", self.backend, BACKENDS)
         if self.start is not None:
             check_choice("start method", self.start, START_METHODS)
+
+
+@dataclass(frozen=True)
+class WatchedJob:
+    """A command, or a test, that starts ranks of its own."""
+
+    target: tuple[str, ...] | Function
+    backend: str | None = None
+    timeout: float | None = None
+    stall: float | None = None  # None reports a stall after the default time, and leaves the job running
+    report_only: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: Path = field(default_factory=Path.cwd)
+
+    def __post_init__(self) -> None:
+        for name, seconds in (("timeout", self.timeout), ("stall", self.stall)):
+            if seconds is not None:
+                check_seconds(name, seconds)
+        if self.backend is not None:
+            check_choice("backend", self.backend, BACKENDS)
 
 
 def check_nproc(nproc: object) -> None:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ast
-import functools
-import warnings
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, Protocol
 
 from hangproof.model.frames import Frame
+from hangproof.model.syntax import SCOPES, parse
 
 
 class Block(NamedTuple):
@@ -20,6 +19,7 @@ class Block(NamedTuple):
     last: int
     # True if running these lines is the special case (`if x == 0:`), False if missing them is.
     special: bool | None = None
+    catches: bool = False  # the header is a `try`, and an exception is what misses these lines
 
     def holds(self, line: int) -> bool:
         return self.first <= line <= self.last
@@ -29,23 +29,25 @@ class Sources(Protocol):
     def blocks(self, frame: Frame) -> tuple[Block, ...]:
         """The blocks around the frame's line within its function, outermost first."""
 
+    def operand(self, frame: Frame) -> str:
+        """The variable that the frame's line passes to its call, if that is plain to see."""
+
     def text(self, file: str, line: int) -> str | None:
         """One line of source, if it is known."""
 
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
 def blocks_around(source: str, line: int) -> tuple[Block, ...]:
     found: list[Block] = []
-    statements = _parse(source)
+    statements = parse(source).body
     while statement := next((s for s in statements if _spans([s], line)), None):
         end = statements[-1].end_lineno or line
         found += [
-            Block("jump", s.lineno, (s.end_lineno or s.lineno) + 1, end, _negate(_special(s)))
+            Block("jump", s.lineno, (s.end_lineno or s.lineno) + 1, end, _negate(_special(s)), _catches(s))
             for s in statements[: statements.index(statement)]
-            if not isinstance(s, _SCOPES) and _jumps(s)
+            if not isinstance(s, SCOPES) and _jumps(s)
         ]
         block, statements = next(
             ((block, body) for block, body in _bodies(statement) if _spans(body, line)), (None, [])
@@ -53,21 +55,11 @@ def blocks_around(source: str, line: int) -> tuple[Block, ...]:
         if isinstance(statement, _LOOPS) and not _spans(statement.orelse, line):
             last = statement.body[-1].end_lineno or line
             found.append(Block("loop", statement.lineno, statement.lineno, last))
-        elif isinstance(statement, _SCOPES) and statements:
+        elif isinstance(statement, SCOPES) and statements:
             found.clear()
         elif block:
             found.append(block)
     return tuple(found)
-
-
-@functools.lru_cache(maxsize=32)
-def _parse(source: str) -> list[ast.stmt]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError):
-        return []
 
 
 def _spans(body: list[ast.stmt], line: int) -> bool:
@@ -88,7 +80,15 @@ def _bodies(statement: ast.stmt) -> Iterator[tuple[Block | None, list[ast.stmt]]
         yield block("branch", case.body), case.body
     for name in ("body", "orelse", "finalbody"):
         if body := getattr(statement, name, None):
-            yield (block("jump", body, False) if handlers and name != "finalbody" else None), body
+            guarded = handlers and name != "finalbody"
+            yield (
+                (block("jump", body, False)._replace(catches=_catches(statement)) if guarded else None),
+                body,
+            )
+
+
+def _catches(statement: ast.stmt) -> bool:
+    return any(not isinstance(handler.body[-1], ast.Raise) for handler in getattr(statement, "handlers", []))
 
 
 def _special(statement: ast.stmt) -> bool | None:
@@ -113,4 +113,4 @@ def _jumps(node: ast.AST, in_own_loop: bool = False) -> bool:
     if isinstance(node, ast.Return) or (isinstance(node, ast.Continue | ast.Break) and not in_own_loop):
         return True
     inner = in_own_loop or isinstance(node, _LOOPS)
-    return any(_jumps(child, inner) for child in ast.iter_child_nodes(node) if not isinstance(child, _SCOPES))
+    return any(_jumps(child, inner) for child in ast.iter_child_nodes(node) if not isinstance(child, SCOPES))

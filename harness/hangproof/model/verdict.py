@@ -44,6 +44,7 @@ class Cause(Slug):
     UNMATCHED_MESSAGE = "unmatched-message"
     STALLED_RANK = "stalled-rank"
     STALLED_COLLECTIVE = "stalled-collective"
+    RENDEZVOUS = "rendezvous"
     STORE_WAIT = "store-wait"
     BLOCKED_EXIT = "blocked-exit"
     EXCEPTION = "exception"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -19,6 +19,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank])
     parts = [part for run in runs for part in ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run))]
     return f"ranks {join_words(parts)}" if parts else "no rank"
+
+
+def name_missing(nodes: Mapping[int, int | None]) -> str:
+    """`node 1 (ranks 2 and 3)`, given each rank's node, if that is known."""
+    numbers = sorted({node for node in nodes.values() if node is not None})
+    if not numbers:
+        return name_ranks(nodes)
+    return f"{name_ranks(numbers).replace('rank', 'node')} ({name_ranks(nodes)})"
 
 
 def join_words(words: list[str]) -> str:

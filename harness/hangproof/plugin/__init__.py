@@ -17,6 +17,8 @@ _PARENT_PLUGIN = "hangproof-parent"
 _MARKERS = (
     "ranks(n, backend='gloo', timeout=None, stall=60, init=True, start=None, expect=None): "
     "run the test in each of n new processes. n and backend may be lists.",
+    "watched(backend=None, timeout=None, stall=60, expect=None): "
+    "run the test once, in a new process, and judge the ranks that it starts.",
     "multigpu: needs two or more GPUs. hangproof adds it to its NCCL cases.",
 )
 
@@ -42,9 +44,13 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         _take_over_if_marked(item)
 
 
+def is_ours(item: pytest.Item) -> bool:
+    return any(mark.name in ("ranks", "watched") for mark in item.iter_markers())
+
+
 def _take_over_if_marked(item: pytest.Item) -> None:
     plugins = item.config.pluginmanager
-    if item.get_closest_marker("ranks") and not plugins.has_plugin(RANK_PLUGIN):
+    if is_ours(item) and not plugins.has_plugin(RANK_PLUGIN):
         from hangproof.plugin import parent
 
         if not plugins.has_plugin(_PARENT_PLUGIN):
@@ -56,7 +62,7 @@ def _take_over_if_marked(item: pytest.Item) -> None:
 def dist_env(request: pytest.FixtureRequest) -> DistEnv:
     """This process's rank, world_size, backend and device, in a test marked `ranks`."""
     in_rank = request.config.pluginmanager.get_plugin(RANK_PLUGIN)
-    if in_rank is None:
+    if in_rank is None or in_rank.dist_env is None:
         pytest.fail("the dist_env fixture needs @pytest.mark.ranks(n) on the test", pytrace=False)
     env: DistEnv = in_rank.dist_env
     return env

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -13,10 +14,10 @@ import pytest
 from _pytest.config import get_config
 
 from hangproof.model.errors import UsageError
-from hangproof.plugin import RANK_PLUGIN, measuring
+from hangproof.plugin import RANK_PLUGIN, measuring, relaunch
 from hangproof.plugin.rank_hooks import RankPlugin
 from hangproof.plugin.request import Request
-from hangproof.rank import attach
+from hangproof.rank import dumps
 
 # The parent has selected the test, and it alone captures, logs, caches and debugs.
 _OPTIONS: dict[str, object] = {
@@ -50,8 +51,13 @@ _OPTIONS: dict[str, object] = {
 blank_configs: list[pytest.Config] = []  # made before the fork
 
 
-def run_test(request: Request) -> None:
-    rank_plugin = RankPlugin(request)
+def run_test(request: Request, relaunched: bool = False) -> None:
+    is_watched = request.case.nproc == 0
+    rank_plugin = RankPlugin(
+        request, os.getpid() if relaunched else 0 if is_watched else int(os.environ["RANK"])
+    )
+    if is_watched and not relaunched:
+        _offer_relaunch(request)
     start_in = os.getcwd()
     os.chdir(request.invocation_dir)
     with measuring.coverage(request.coverage, request.nodeid), contextlib.ExitStack() as cleanup:
@@ -62,15 +68,22 @@ def run_test(request: Request) -> None:
         config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
         _override(config.option)
         config._do_configure()
-        attach.record_fatal_signals()  # pytest has just sent them to stderr
+        dumps.record_fatal_signals()  # pytest has just sent them to stderr
         session = cleanup.enter_context(_session(config))
         item = rank_plugin.collect(session)
         os.chdir(start_in)
-        _refuse_nested_ranks()
-        rank_plugin.join_group()
+        if not is_watched:
+            _refuse_nested_ranks()
+            rank_plugin.join_group()
         config.hook.pytest_runtest_protocol(item=item, nextitem=None)
     if rank_plugin.failed:
         sys.exit(1)
+
+
+def _offer_relaunch(request: Request) -> None:
+    file = request.scratch / "request"
+    file.write_bytes(pickle.dumps(sys.path) + pickle.dumps(request))
+    os.environ[relaunch.REQUEST], sys.argv = str(file), [relaunch.__file__]
 
 
 def _new_config(request: Request) -> pytest.Config:
@@ -118,7 +131,7 @@ def _refuse_nested_ranks() -> None:
         __tracebackhide__ = True
         raise UsageError(
             "a test marked `ranks` cannot start ranks of its own (mp.spawn, ddp_spawn). "
-            "Use the ranks that it has (strategy='ddp'), or drop the marker"
+            "Use the ranks that it has (strategy='ddp'), or mark it `watched` instead"
         )
 
     for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):

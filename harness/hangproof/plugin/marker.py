@@ -1,4 +1,4 @@
-"""The `ranks` marker: its arguments, and the cases that it expands to."""
+"""The `ranks` and `watched` markers: their arguments, and the cases that they expand to."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from hangproof.model.errors import UsageError
 
 _CASE = "_hangproof_case"
 _OPTIONS = ("nproc", "backend", "timeout", "stall", "init", "start", "expect")
+_WATCHED_OPTIONS = ("backend", "timeout", "stall", "expect")
 
 
 @dataclass(frozen=True)
 class Case:
-    nproc: int
-    backend: str
+    nproc: int  # 0 for a watched test
+    backend: str | None
     timeout: float | None = None
     stall: float = job.DEFAULT_STALL
     init: bool = True
@@ -48,10 +49,9 @@ def cases(mark: pytest.Mark) -> list[Case]:
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
-    mark = metafunc.definition.get_closest_marker("ranks")
-    assert mark is not None
+    mark = mark_of(metafunc.definition)
     try:
-        expanded = cases(mark)
+        expanded = cases(mark) if mark.name == "ranks" else []
     except UsageError:
         return  # that test alone fails, when it is set up
     if len(expanded) > 1:
@@ -60,16 +60,36 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(_CASE, expanded, ids=ids)
 
 
+def mark_of(item: pytest.Item) -> pytest.Mark:
+    """The closest decides, so one test in a module marked `ranks` can be `watched`."""
+    return next(mark for mark in item.iter_markers() if mark.name in ("ranks", "watched"))
+
+
 def case_of(item: pytest.Item) -> Case:
     chosen = getattr(getattr(item, "callspec", None), "params", {}).get(_CASE)
-    mark = item.get_closest_marker("ranks")
-    assert mark is not None
+    mark = mark_of(item)
+    if {"ranks", "watched"} <= {own.name for own in item.own_markers}:
+        raise UsageError("a test is either given its ranks (`ranks`) or starts its own (`watched`), not both")
+    if mark.name == "watched":
+        return _watched_case(mark)
     expanded = cases(mark)
     if chosen is None and len(expanded) > 1:
         raise UsageError(
             "lists need a plain test function or class, not a unittest.TestCase or a pytest.param"
         )
     return chosen or expanded[0]
+
+
+def _watched_case(mark: pytest.Mark) -> Case:
+    if mark.args:
+        raise UsageError("it takes no number of ranks, as the test starts its own")
+    for name in mark.kwargs:
+        job.check_choice("argument", name, _WATCHED_OPTIONS)
+    options: dict[str, Any] = {"backend": None, **mark.kwargs}
+    case = Case(0, **options)
+    job.WatchedJob((), case.backend, case.timeout, case.stall)
+    job.check_expect(case.expect)
+    return case
 
 
 def _one_or_more(name: str, value: object) -> list[Any]:

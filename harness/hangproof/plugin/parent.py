@@ -23,12 +23,11 @@ import pytest
 from hangproof import api, flow
 from hangproof.launch import devices
 from hangproof.model.errors import HangproofError
-from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits
+from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits, WatchedJob
 from hangproof.model.verdict import Outcome, meets
-from hangproof.model.wording import name_ranks
-from hangproof.plugin import in_rank, marker, measuring
+from hangproof.plugin import in_rank, is_ours, marker, measuring
 from hangproof.plugin.request import Request
-from hangproof.plugin.results import Results
+from hangproof.plugin.results import Results, WatchedResults
 
 _RESULTS = pytest.StashKey[Results]()
 _SECONDS = pytest.StashKey[float]()
@@ -42,7 +41,7 @@ def take_over(item: pytest.Item) -> None:
         case = marker.case_of(item)
         if case.backend == "nccl" and case.nproc > 1:
             item.add_marker("multigpu")
-        if case.backend == "nccl" and (shortfall := devices.nccl_shortfall(case.nproc)):
+        if case.backend == "nccl" and (shortfall := devices.nccl_shortfall(case.nproc or 1)):
             item.add_marker(pytest.mark.skip(reason=shortfall))
     vars(item).update(
         setup=functools.partial(_launch, item),
@@ -58,7 +57,9 @@ def _launch(item: pytest.Item) -> None:
     try:
         case = marker.case_of(item)
     except HangproofError as error:
-        raise pytest.fail.Exception(f"@pytest.mark.ranks: {error}", pytrace=False) from None
+        raise pytest.fail.Exception(
+            f"@pytest.mark.{marker.mark_of(item).name}: {error}", pytrace=False
+        ) from None
     request = Request(
         item.nodeid,
         item.path,
@@ -72,19 +73,20 @@ def _launch(item: pytest.Item) -> None:
     )
     target = api.describe_function(in_rank.run_test, [request])
     target = dataclasses.replace(target, loaded=(*target.loaded, "hangproof.plugin.warm"))
-    job = Job(
-        target, case.nproc, case.backend, case.start, Limits(case.timeout or _timeout(item), case.stall)
-    )
+    timeout, echo = case.timeout or _timeout(item), config.getoption("capture", "no") in ("no", "tee-sys")
     try:
-        result = flow.run_job(
-            job, home=config.rootpath, echo=config.getoption("capture", "no") in ("no", "tee-sys")
-        )
+        if case.nproc:
+            job = Job(target, case.nproc, case.backend, case.start, Limits(timeout, case.stall))
+            result = flow.run_job(job, home=config.rootpath, echo=echo)
+        else:
+            watched = WatchedJob(target, case.backend, timeout, case.stall)
+            result = flow.watch_job(watched, home=config.rootpath, echo=echo)
     except HangproofError as error:
         raise pytest.fail.Exception(f"hangproof: {error}", pytrace=False) from None
     if result.signal:
         _interrupt(config, result)
-    results = item.stash[_RESULTS] = Results(result.verdict, case.expect)
-    for rank in range(case.nproc):
+    results = item.stash[_RESULTS] = (Results if case.nproc else WatchedResults)(result.verdict, case.expect)
+    for rank in range(case.nproc or 1):
         results.load(config, rank, request.reports_file(rank))
     results.replay_warnings(item)
 
@@ -97,7 +99,7 @@ def _conclude(item: pytest.Item) -> None:
     if not meets(verdict, results.expect):
         pytest.fail(api.unexpected(verdict, results.expect), pytrace=False)
     if verdict.outcome == Outcome.PASS and results.unfinished():
-        pytest.fail(f"{name_ranks(results.unfinished())} exited before the test had finished", pytrace=False)
+        pytest.fail(f"{results.unfinished()} exited before the test had finished", pytrace=False)
 
 
 class ParentPlugin:
@@ -130,7 +132,7 @@ class ParentPlugin:
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
         """The supervisor keeps the time. pytest-timeout's own timer would end the whole run."""
-        return True if item.get_closest_marker("ranks") else None
+        return True if is_ours(item) else None
 
 
 def _timeout(item: pytest.Item) -> float | None:

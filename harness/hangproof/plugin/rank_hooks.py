@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import warnings
 from collections.abc import Generator
@@ -18,13 +17,15 @@ from hangproof.rank import recorder as recording
 
 
 class RankPlugin:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, rank: int) -> None:
         import torch
 
         self._request = request
-        self._rank = int(os.environ["RANK"])
-        device = torch.device("cuda", self._rank) if request.case.backend == "nccl" else torch.device("cpu")
-        self.dist_env = DistEnv(self._rank, request.case.nproc, request.case.backend, device)
+        self._rank = rank
+        self.dist_env: DistEnv | None = None  # a watched test has none
+        if request.case.nproc and (backend := request.case.backend):
+            device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+            self.dist_env = DistEnv(rank, request.case.nproc, backend, device)
         self.failed = False
         self._collection_errors: list[str] = []
 
@@ -45,6 +46,7 @@ class RankPlugin:
         import torch.distributed as dist
 
         env = self.dist_env
+        assert env
         if env.backend == "nccl":
             torch.cuda.set_device(env.device)
         if not self._request.case.init:

@@ -60,10 +60,11 @@ class Results:
             return sorted(unusual, key=lambda entry: not entry.report.failed)
         return []
 
-    def unfinished(self) -> list[int]:
-        """Ranks that left with status 0 in the middle of the test."""
+    def unfinished(self) -> str:
+        """Who left with status 0 in the middle of the test, if anyone did."""
         done = {entry.rank for entry in self.reports if entry.report.when == "teardown"}
-        return [rank for rank in range(self.verdict.world_size) if rank not in done]
+        left = set(range(self.verdict.world_size)) - done
+        return name_ranks(left) if left else ""
 
     def adopt(self, report: pytest.TestReport) -> None:
         """Make the parent's report of a phase say what the ranks' reports do."""
@@ -78,10 +79,7 @@ class Results:
         if not deciding:
             return
         first = deciding[0]
-        report.outcome, report.longrepr = first.report.outcome, first.report.longrepr
-        vars(report).pop("wasxfail", None)
-        if hasattr(first.report, "wasxfail"):
-            report.wasxfail = first.report.wasxfail
+        _take_on(report, first.report)
         if first.raised and report.failed:
             self._say_which_rank(report, first.rank, [entry.rank for entry in deciding])
         elif isinstance(report.longrepr, tuple) and len(deciding) < self.verdict.world_size:
@@ -128,6 +126,53 @@ class Results:
                 longrepr.reprcrash.message = f"[rank {shown}] {longrepr.reprcrash.message}"
         else:
             report.longrepr = f"{longrepr}\n\n{headline}"
+
+
+class WatchedResults(Results):
+    """There is one report, that of the test's own process."""
+
+    def deciding(self) -> list[RankReport]:
+        verdict = self.verdict
+        if verdict.outcome not in (Outcome.PASS, Outcome.INCONCLUSIVE, Outcome.CRASH):
+            return []
+        if skipped := [entry for entry in self.reports if entry.report.skipped and not entry.raised]:
+            return skipped
+        if self.expect and meets(verdict, self.expect):
+            return []
+        passed = verdict.outcome == Outcome.PASS and not self.expect
+        return [
+            e
+            for e in self.reports
+            if e.raised or (passed and (e.report.failed or hasattr(e.report, "wasxfail")))
+        ]
+
+    def unfinished(self) -> str:
+        return "" if any(entry.report.when == "teardown" for entry in self.reports) else "the test's process"
+
+    def adopt(self, report: pytest.TestReport) -> None:
+        for entry in (entry for entry in self.reports if entry.report.when == report.when):
+            report.sections += [
+                (name, text) for name, text in entry.report.sections if name.endswith(report.when)
+            ]
+            report.user_properties += [
+                p for p in entry.report.user_properties if p not in report.user_properties
+            ]
+            if entry in self.deciding():
+                _take_on(report, entry.report)
+                longrepr: Any = report.longrepr
+                if self.verdict.culprit_ranks and hasattr(longrepr, "addsection"):
+                    longrepr.addsection("hangproof", self.verdict.report)
+
+    def output(self) -> list[tuple[str, str]]:
+        texts = {name: _tail(Path(self.verdict.run_dir) / f"{name}.log") for name in ("stdout", "stderr")}
+        return [(f"Captured {name}", text) for name, text in texts.items() if text]
+
+
+def _take_on(report: pytest.TestReport, theirs: pytest.TestReport) -> None:
+    report.outcome, report.longrepr = theirs.outcome, theirs.longrepr
+    vars(report).pop("wasxfail", None)
+    if hasattr(theirs, "wasxfail"):
+        report.wasxfail = theirs.wasxfail
 
 
 def _messages(file: Path) -> list[dict[str, Any]]:

@@ -6,21 +6,20 @@ import contextlib
 import faulthandler
 import os
 import signal
-from collections.abc import Callable
+import sys
 from types import ModuleType
-from typing import Any
 
-from hangproof.ledger import records, stacks, writer
+from hangproof.ledger import records, writer
 from hangproof.ledger.writer import Writer
 from hangproof.model import frames
+from hangproof.rank import caught, dumps, loop_keys, sites
 from hangproof.rank import recorder as recording
-from hangproof.rank import sites
-from hangproof.rank.patching import hide_modules_from_dynamo, when_imported, wrap
+from hangproof.rank.patching import hide_modules_from_dynamo, when_imported
 
 _OLDEST_TORCH = (2, 4)
+_OLDEST_PYTHON = (3, 9)
 _hooked = False
 _unhookable = ""
-_dumps: int | None = None
 _wakeup_fds: set[int] = set()
 
 
@@ -29,59 +28,28 @@ def install_hooks() -> None:
     global _hooked
     if not _hooked:
         _hooked = True
-        os.register_at_fork(after_in_child=_forget_parent)
-        wrap(signal, "signal", _keep_dump_handler)
+        os.register_at_fork(after_in_child=close_ledger)  # a child keeps answering for its stack
         when_imported("torch", _hook_torch)
 
 
-def open_ledger(folder: str, rank: int, world_size: int) -> None:
+def open_ledger(folder: str, rank: int, world_size: int, **facts: object) -> None:
+    """`facts` go in the ledger's header."""
+    close_ledger()
     recording.seat = (rank, world_size)
     pid = os.getpid()
     stem = os.path.join(folder, f"rank-{rank}-{pid}-{os.urandom(2).hex()}")
     try:
         _listen(stem)
-        ledger = Writer(stem, {"rank": rank, "world_size": world_size, "pid": pid})
+        ledger = Writer(stem, {"rank": rank, "world_size": world_size, "pid": pid, **facts})
     except OSError as error:
         recording.warn(f"cannot record in {folder} ({error.strerror})")
         return
     recording.active = recording.Recorder(ledger)
-    if _unhookable:
-        recording.give_up(RuntimeError(_unhookable))
+    caught.install()
+    _admit_missing_hooks()
 
 
-def record_fatal_signals() -> None:
-    """Have the run folder say where a segfault or an abort happened."""
-    if _dumps is not None:
-        faulthandler.enable(_dumps, all_threads=True)
-
-
-def _listen(stem: str) -> None:
-    """Answer requests for stacks, and note the signals that the job handles."""
-    global _dumps
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    _dumps = os.open(stem + records.STACKS, flags, 0o666)
-    faulthandler.register(stacks.DUMP_SIGNAL, _dumps, all_threads=True)
-    if not faulthandler.is_enabled():
-        record_fatal_signals()
-    handled = os.open(stem + records.SIGNALS, flags | os.O_NONBLOCK, 0o666)
-    with contextlib.suppress(ValueError):  # not the main thread
-        theirs = signal.set_wakeup_fd(handled, warn_on_full_buffer=False)
-        if theirs == -1:
-            _wakeup_fds.add(handled)
-        else:
-            signal.set_wakeup_fd(theirs)
-
-
-def _keep_dump_handler(original: Callable[..., Any], signalnum: int, handler: Any) -> Any:
-    """Lightning ends `fit` by restoring every signal's handler, and Python does not know of faulthandler's."""
-    __tracebackhide__ = True
-    if signalnum == stacks.DUMP_SIGNAL and handler == signal.SIG_DFL:
-        return signal.SIG_DFL
-    return original(signalnum, handler)
-
-
-def _forget_parent() -> None:
-    """A forked child keeps answering for its stack, but is not the rank."""
+def close_ledger() -> None:
     if recording.active:
         recording.active.writer.close()
     recording.active = recording.seat = None
@@ -93,20 +61,45 @@ def _forget_parent() -> None:
         _wakeup_fds.clear()
 
 
+def _listen(stem: str) -> None:
+    """Answer requests for stacks, and note the signals that the job handles."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    dumps.answer_in(os.open(stem + dumps.SUFFIX, flags, 0o666))
+    if not faulthandler.is_enabled():
+        dumps.record_fatal_signals()
+    handled = os.open(stem + records.SIGNALS, flags | os.O_NONBLOCK, 0o666)
+    with contextlib.suppress(ValueError):  # not the main thread
+        theirs = signal.set_wakeup_fd(handled, warn_on_full_buffer=False)
+        if theirs == -1:
+            _wakeup_fds.add(handled)
+        else:
+            signal.set_wakeup_fd(theirs)
+
+
 def _hook_torch(torch: ModuleType) -> None:
     global _unhookable
     try:
         version = str(torch.__version__)
         if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
             raise RuntimeError(f"recording needs torch 2.4 or later, and this is {version}")
+        if sys.version_info[:2] < _OLDEST_PYTHON:
+            raise RuntimeError("recording needs Python 3.9 or later")
         if not torch.distributed.is_available():
             raise RuntimeError("this build of torch has no torch.distributed")
         from hangproof.rank import groups, kernels, landmarks, teardown, waits
-        from hangproof.rank.adapters import lightning
+        from hangproof.rank.adapters import huggingface, lightning
 
-        hide_modules_from_dynamo(recording, sites, writer, frames, groups, kernels, landmarks, waits)
-        for part in (kernels, groups, waits, landmarks, teardown, lightning):
+        hide_modules_from_dynamo(
+            recording, sites, caught, loop_keys, writer, frames, groups, kernels, landmarks, waits
+        )
+        for part in (kernels, groups, waits, landmarks, teardown, lightning, huggingface):
             part.install()
     except Exception as error:
         _unhookable = str(error)
-        recording.give_up(error)
+        _admit_missing_hooks()
+
+
+def _admit_missing_hooks() -> None:
+    """The ledger stays open, for how the rank ends."""
+    if _unhookable and recording.active:
+        recording.active.define("gap", reason=f"{_unhookable}, so there are only timeouts and stacks")

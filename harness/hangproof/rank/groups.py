@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import sys
 import weakref
 from collections import Counter
@@ -15,6 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from hangproof.model.operations import Group
 from hangproof.rank import recorder as recording
+from hangproof.rank import rendezvous
 from hangproof.rank.patching import wrap
 from hangproof.rank.recorder import Channel, Recorder
 
@@ -22,9 +24,11 @@ _DEFAULT_TIMEOUT_MS = 30 * 60 * 1000
 
 
 class Groups:
-    """The channels of the process groups that this process uses. It keeps no group alive."""
+    """The channels of one ledger's process groups. It keeps no group alive."""
 
     def __init__(self) -> None:
+        self.next_name = "0"
+        self.address = ""  # where the default group that is being formed meets
         self.forming: dict[tuple[str, tuple[int, ...]], Channel] = {}
         self._known: dict[int, tuple[weakref.ref[Any], dict[str, Channel | None]]] = {}
         self._incarnations: Counter[tuple[str, tuple[int, ...], str]] = Counter()
@@ -56,7 +60,9 @@ class Groups:
         return tuple(ranks) if self.alone_as is None else (self.alone_as,)
 
 
-groups = Groups()
+def groups_of(recorder: Recorder) -> Groups:
+    groups: Groups = recorder.memory.get(Groups) or recorder.memory.setdefault(Groups, Groups())
+    return groups
 
 
 def install() -> None:
@@ -71,8 +77,14 @@ def install() -> None:
         try:
             # NCCL connects later, and a rank outside the group only counts it.
             connects = given["group_rank"] is not None and "gloo" in str(c10d.BackendConfig(given["backend"]))
-            channel = _forming_channel(recorder, given, is_default)
-            pending = recorder.called(channel, channel.operations[()], 0, sys._getframe())
+            if is_default:
+                _take_seat(recorder, given["group_rank"], given["group_size"])
+            members = given["global_ranks_in_group"] or range(given["group_size"])
+            channel = _forming_channel(
+                recorder, given["group_name"], members, is_default, given.get("timeout")
+            )
+            pending = _call(recorder, channel)
+            groups_of(recorder).address = ""
         except Exception as error:
             recording.give_up(error)
             return original(*args, **kwargs)
@@ -89,24 +101,68 @@ def install() -> None:
         return result
 
     wrap(c10d, "_new_process_group_helper", forming)
+    wrap(c10d, "_process_group_name", _naming)
+    wrap(c10d, "rendezvous", _meeting)
 
 
-def _forming_channel(recorder: Recorder, given: dict[str, Any], is_default: bool) -> Channel:
-    if is_default:
-        rank, size, seat = given["group_rank"], given["group_size"], recording.seat
-        groups.alone_as = seat[0] if seat and size == 1 else None
-        if size != 1 and (rank, size) != seat:
-            reason = f"it joined a group as rank {rank} of {size}, not with the rank that it was started with"
-            recorder.writer.define("gap", reason=reason)
-    name = str(given["group_name"])
-    members = groups.members(given["global_ranks_in_group"] or range(given["group_size"]))
+def _naming(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    name = original(*args, **kwargs)
+    if recording.active:
+        groups_of(recording.active).next_name = name
+    return name
+
+
+def _meeting(
+    original: Callable[..., Any], url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
+) -> Any:
+    """A rank first waits for the store. It holds the group's slot meanwhile, and then takes it again."""
+    __tracebackhide__ = True
+    stores, recorder = original(url, rank, world_size, **kwargs), recording.active
+    seat = rendezvous.seat(url, rank, world_size)
+    if recorder is None or seat is None or seat != recording.seat:
+        return stores
+    try:
+        groups = groups_of(recorder)
+        groups.alone_as, groups.address = None, rendezvous.address(url)
+        channel = _forming_channel(recorder, groups.next_name, range(seat[1]), True, kwargs.get("timeout"))
+        pending = _call(recorder, channel)
+    except Exception as error:
+        recording.give_up(error)
+        return stores
+    recorder.waiting(pending)
+    try:
+        return itertools.chain([next(stores)], stores)
+    finally:
+        recorder.rejected(pending, channel)
+
+
+def _call(recorder: Recorder, channel: Channel) -> tuple[int, int]:
+    thread = recorder.thread
+    before, thread.label = thread.label, groups_of(recorder).address
+    try:
+        return recorder.called(channel, channel.operations[()], 0, sys._getframe())
+    finally:
+        thread.label = before
+
+
+def _take_seat(recorder: Recorder, rank: int, size: int) -> None:
+    seat = recording.seat
+    groups_of(recorder).alone_as = seat[0] if seat and size == 1 else None
+    if size != 1 and (rank, size) != seat:
+        reason = f"it joined a group as rank {rank} of {size}, not with the rank that it was started with"
+        recorder.writer.define("gap", reason=reason)
+
+
+def _forming_channel(recorder: Recorder, name: str, ranks: Any, is_default: bool, timeout: object) -> Channel:
+    groups = groups_of(recorder)
+    name, members = str(name), groups.members(ranks)
     if (name, members) not in groups.forming:
         channel = groups.forming[name, members] = recorder.channel(Group(name, members, 0, ""), 0)
         channel.operations[()] = recorder.operation(
             channel, "init_process_group" if is_default else "new_group"
         )
     channel = groups.forming[name, members]
-    channel.timeout_ms = milliseconds(given.get("timeout")) or _DEFAULT_TIMEOUT_MS
+    channel.timeout_ms = milliseconds(timeout) or _DEFAULT_TIMEOUT_MS
     return channel
 
 

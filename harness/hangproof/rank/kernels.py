@@ -84,7 +84,7 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     op, data, sized, group_at, reduce_at, peer_at, tag_at, splits_at, timeout_at = layout
     is_barrier, blocks = "barrier" in op, op == "monitored_barrier"
-    channel_of, unbox = groups.groups.channel, ProcessGroup.unbox
+    groups_of, unbox = groups.groups_of, ProcessGroup.unbox
 
     def record(
         recorder: Recorder, thread: ThreadState, args: tuple[Any, ...], caller: FrameType | None
@@ -94,7 +94,8 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
             tensor = tensor[0]
         tensor, count = _measure(tensor) if type(tensor) is list else (tensor, tensor.numel())
         device = "meta" if tensor is None else "cpu" if tensor.is_cpu else tensor.device.type
-        channel = None if device == "meta" else channel_of(recorder, unbox(args[group_at]), device)
+        group = unbox(args[group_at])
+        channel = None if device == "meta" else groups_of(recorder).channel(recorder, group, device)
         if channel is None:
             return None
         if not sized or (splits_at and (args[splits_at] or args[splits_at + 1])):

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.model.job import Function, Module, Script, Target
-from hangproof.rank import attach
+from hangproof.rank import attach, watched
 from hangproof.rank import recorder as recording
 
 inside_rank = False
@@ -28,7 +28,7 @@ _launcher: list[ModuleType] = []  # the former `__main__`, which is still runnin
 
 class Assignment(NamedTuple):
     target: Target
-    rank: int
+    rank: int | None  # None for a watched test, which starts the ranks
     world_size: int
     ledgers: str
 
@@ -36,8 +36,11 @@ class Assignment(NamedTuple):
 def run(assignment: Assignment) -> int:
     """Return the exit status, or minus the signal that the process should die of."""
     global inside_rank
-    inside_rank = True
-    attach.open_ledger(assignment.ledgers, assignment.rank, assignment.world_size)
+    if assignment.rank is None:
+        watched.begin()
+    else:
+        inside_rank = True
+        attach.open_ledger(assignment.ledgers, assignment.rank, assignment.world_size)
     attach.install_hooks()
     try:
         _run_target(assignment.target)

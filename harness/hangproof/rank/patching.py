@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
@@ -24,6 +23,25 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     hide_from_dynamo(around, wrapper)
     setattr(owner, name, functools.wraps(original)(wrapper))
+
+
+def wrap_builtin(module: ModuleType, name: str, around: Callable[..., Any]) -> None:
+    """As `wrap`, but the result does not bind as a method when a class keeps it, and still pickles."""
+    setattr(module, name, _Builtin(module, name, around))
+
+
+class _Builtin:
+    def __init__(self, module: ModuleType, name: str, around: Callable[..., Any]) -> None:
+        self._original, self._around, self._name = getattr(module, name), around, name
+        functools.update_wrapper(self, self._original)
+        self.__module__ = module.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return self._around(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._name
 
 
 def hide_from_dynamo(*functions: Any, callees: bool = False) -> None:
@@ -56,15 +74,35 @@ def _codes(code: CodeType) -> list[CodeType]:
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
     """Run `action` once the module has been imported, now if it already is."""
-    if name in sys.modules:
-        action(sys.modules[name])
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    if module and spec and getattr(spec, "_initializing", False):  # it is what imported torch
+        _after_initializing(spec, lambda: action(sys.modules[name]) if name in sys.modules else None)
+    elif module:
+        action(module)
     else:
         _WATCHER.actions.setdefault(name, []).append(action)
         if _WATCHER not in sys.meta_path:
             sys.meta_path.insert(0, _WATCHER)
 
 
-class _ImportWatcher(importlib.abc.MetaPathFinder):
+def _after_initializing(spec: ModuleSpec, action: Callable[[], object]) -> None:
+    """Its loader is already running. Clearing this flag is the last thing that the import system does."""
+    before = type(spec)
+
+    class Watched(before):  # type: ignore[misc,valid-type]
+        def __setattr__(self, name: str, value: object) -> None:
+            if name == "_initializing" and not value:
+                object.__setattr__(self, "__class__", before)
+                setattr(self, name, value)
+                action()
+            else:
+                super().__setattr__(name, value)
+
+    spec.__class__ = Watched
+
+
+class _ImportWatcher:
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[ModuleType], None]]] = {}
         self._finding: set[str] = set()
@@ -98,7 +136,7 @@ class _NotifyingLoader:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         for action in self._watcher.actions.pop(name, []):
-            action(module)
+            when_imported(name, action)
 
 
 _WATCHER = _ImportWatcher()

@@ -8,12 +8,15 @@ import itertools
 import os
 import sys
 import threading
+import weakref
 from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from hangproof.ledger import records
 from hangproof.ledger.records import CALLED, HANDLING, REJECTED, RETURNED, WAIT_FAILED, WAITING
 from hangproof.ledger.writer import Writer
 from hangproof.model.operations import UNKNOWN, Group, Operation
+from hangproof.rank import loop_keys
 from hangproof.rank.sites import Sites
 
 # Threads of these libraries only move data or draw; they never call a collective.
@@ -42,7 +45,8 @@ class Channel:
         self.operations: dict[tuple[object, ...], int] = {}
 
 
-Pending = tuple[int, int]  # the number of a CALLED record, and the timeout of its group
+if TYPE_CHECKING:
+    Pending = tuple[int, int]  # the number of a CALLED record, and the timeout of its group
 
 
 class ThreadState:
@@ -70,7 +74,11 @@ class Recorder:
         self.local = _PerThread()
         self.channels: list[Channel] = []
         self.store: Channel | None = None
+        self.started: dict[int, tuple[weakref.ref[Any], Pending]] = {}  # by the id of a Work
         self.steps = 0
+        self.memory: dict[object, Any] = {}  # what other modules know of this ledger
+        self._loop_keys: dict[int, loop_keys.LoopKey | None] = {}
+        self._caught: dict[object, Pending | None] = {}
         self._next_recap = records.CAPACITY // 4
 
     @property
@@ -99,6 +107,8 @@ class Recorder:
         """Record a call before it is made. A message has a tag, and takes no slot."""
         thread, write = self.local.state, self.writer.write
         site = self.sites.at(frame, thread.label, thread.origin)
+        if self._loop_keys.get(site, True):
+            site = self._with_loop_key(site, frame, tag is None and channel.group.backend != "")
         if (error := sys.exc_info()[1]) is not None:
             write(HANDLING, thread.number, 0, self.sites.of_exception(error))
         if tag is None:
@@ -136,11 +146,33 @@ class Recorder:
         except Exception as own:
             give_up(own)
 
+    def caught(self, error: BaseException, place: object) -> None:
+        """Once for each place between two calls: a loop may catch thousands."""
+        try:
+            if self._caught.get(place, ()) is not self.thread.last:
+                self._caught[place] = self.thread.last
+                self.note(records.CAUGHT, detail=self.sites.of_exception(error))
+        except Exception as own:
+            give_up(own)
+
+    def define(self, kind: str, **fields: object) -> None:
+        try:
+            self.writer.define(kind, **fields)
+        except Exception as error:
+            give_up(error)
+
     def note(self, kind: int, detail: int = 0, index: int = 0, count: int = 0) -> None:
         try:
             self.writer.write(kind, self.local.state.number, 0, detail, index, count)
         except Exception as error:
             give_up(error)
+
+    def _with_loop_key(self, site: int, frame: FrameType | None, is_collective: bool) -> int:
+        thread = self.thread
+        if site not in self._loop_keys:
+            self._loop_keys[site] = loop_keys.find(frame) if is_collective and not thread.label else None
+        key = self._loop_keys[site]
+        return self.sites.at(frame, key.read(frame), thread.origin) if key else site
 
     def _recap(self, number: int) -> None:
         self._next_recap = number + records.CAPACITY // 4

@@ -12,6 +12,7 @@ from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame, Stack, frame_at
 
 _MAX_MESSAGE = 2000
+_STARTERS = frozenset("python generated hangproof torch pytest _pytest pluggy pytest_timeout coverage".split())
 _LONG_WALK = 16  # entries of a key, two for each frame
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # their callers change
 
@@ -70,7 +71,8 @@ class Sites:
         return self._define((frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0)
 
     def of_exception(self, error: BaseException) -> int:
-        name, stack = type(error).__name__, _unwound(error.__traceback__)
+        name = "SystemExit" if isinstance(error, SystemExit) else type(error).__name__
+        stack = _unwound(error.__traceback__)
         blamed, raised_at, origin = self._blamed
         origin = origin if (blamed, raised_at) == (id(error), stack[-1:]) else 0
         if (name, stack, origin) not in self._exceptions:
@@ -82,6 +84,15 @@ class Sites:
                 "exception", type=name, message=message, stack=stack, origin=self._stacks[origin]
             )
         return self._exceptions[name, stack, origin]
+
+    def of_exit(self, frame: FrameType, code: object) -> int:
+        """The SystemExit that this frame is about to raise."""
+        stack = _walk(frame, {})
+        if ("SystemExit", stack, 0) not in self._exceptions:
+            self._exceptions["SystemExit", stack, 0] = self._writer.define(
+                "exception", type="SystemExit", message=str(code)[:_MAX_MESSAGE], stack=stack, origin=()
+            )
+        return self._exceptions["SystemExit", stack, 0]
 
     def blame(self, error: BaseException, origin: int) -> None:
         """Tie an exception that a framework raised to the user's line behind it."""
@@ -127,6 +138,6 @@ def _unwound(traceback: TracebackType | None) -> Stack:
 
 
 def _visible(frames: list[Frame]) -> Stack:
-    """From the user's first frame on, without ours: what started the rank differs and means nothing."""
-    start = next((i for i, frame in enumerate(frames) if not frame.library), 0)
+    """Without our frames, or those that started the rank: they differ, and mean nothing."""
+    start = next((i for i, frame in enumerate(frames) if frame.library not in _STARTERS), 0)
     return tuple(frame for frame in frames[start:] if frame.library != "hangproof")

@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -19,11 +19,12 @@ from hangproof.model.operations import STORE_WAIT, Group
 from hangproof.rank import recorder as recording
 from hangproof.rank.groups import milliseconds
 from hangproof.rank.patching import hide_from_dynamo, wrap
-from hangproof.rank.recorder import Pending, Recorder
+
+if TYPE_CHECKING:
+    from hangproof.rank.recorder import Pending, Recorder
 
 _STARTS_WORK = ("all", "barrier", "broadcast", "gather", "scatter", "reduce", "send", "recv")
 _C10D_GLOBALS = vars(c10d)
-_started: dict[int, tuple[weakref.ref[Any], Pending]] = {}  # by the id of a Work
 
 
 def install() -> None:
@@ -70,7 +71,7 @@ def _tagging(original: Callable[..., Any], is_message: bool) -> Callable[..., An
             thread.options = None
         if work is not None and thread.last is not None:
             dropped = functools.partial(_dropped, id(work), thread.last) if is_message else None
-            _started[id(work)] = (weakref.ref(work, dropped), thread.last)
+            recorder.started[id(work)] = (weakref.ref(work, dropped), thread.last)
         return work
 
     hide_from_dynamo(start, callees=True)
@@ -78,7 +79,7 @@ def _tagging(original: Callable[..., Any], is_message: bool) -> Callable[..., An
 
 
 def _dropped(key: int, pending: Pending, _: object) -> None:
-    if _started.pop(key, None) and recording.active:
+    if recording.active and recording.active.started.pop(key, None):
         recording.active.note(records.DROPPED, index=pending[0])
 
 
@@ -86,7 +87,7 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         recorder = recording.active
-        started = _started.get(id(work))
+        started = recorder.started.get(id(work)) if recorder else None
         if recorder is None or started is None or started[0]() is not work:
             return original(work, *args, **kwargs)
         pending, caller = started[1], sys._getframe().f_back
@@ -98,7 +99,7 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
         except BaseException:
             recorder.waited(pending, failed=True)
             raise
-        _started.pop(id(work), None)
+        recorder.started.pop(id(work), None)
         recorder.note(records.RETURNED, 0, pending[0])
         return result
 

@@ -73,6 +73,7 @@ class TextReport:
             own = tuple(s for s in log.stacks if s.thread == "main" or innermost_user_frame(s.stack))
             status = "" if log.exit_code is None else f" with status {log.exit_code}"
             absent = f"exited{status}" if log.gone else "no stack (stopped, or not yet started)"
+            absent = "no record" if log.absent else absent
             alike.setdefault(own or absent, []).append(rank)
         lines = []
         for threads, ranks in alike.items():
@@ -82,6 +83,8 @@ class TextReport:
             for stack, thread in threads:
                 kind = {"thread": ", another thread", "child": ", a child process"}.get(thread, "")
                 lines += [f"{name_ranks(ranks)}{kind}:", *self._frames(stack)]
+        for stack in dict.fromkeys(self._history.bystanders):
+            lines += ["a process that is not one of these ranks:", *self._frames(stack)]
         return lines
 
     def _frames(self, stack: Stack) -> list[str]:

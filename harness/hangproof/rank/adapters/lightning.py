@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import when_imported, wrap
-
-_logged_at: dict[str, int] = {}  # the site of the latest `self.log` of each name
 
 
 def install() -> None:
@@ -34,6 +33,9 @@ def _patch(package: ModuleType) -> None:
     wrap(find("strategies", "Strategy"), "backward", _backward)
     wrap(find("loops.optimization.automatic", "_AutomaticOptimization"), "_training_step", _step_result)
     wrap(find("loops.fit_loop", "_FitLoop"), "on_advance_start", _epoch)
+    trainer = getattr(package, "Trainer", None)
+    if trainer and not hasattr(trainer, "should_stop"):
+        trainer.should_stop = _ShouldStop()
 
 
 @contextlib.contextmanager
@@ -57,24 +59,29 @@ def _log(original: Callable[..., Any], results: Any, fx: str, name: str, *args: 
     __tracebackhide__ = True
     if recording.active:
         try:
-            _logged_at[name] = recording.active.sites.at(sys._getframe())
+            recording.active.memory["logged", name] = recording.active.sites.at(sys._getframe())
         except Exception as error:
             recording.give_up(error)
     with _attributed(str(name), 0):
         return original(results, fx, name, *args, **kwargs)
 
 
+def _logged_at(name: str) -> int:
+    """The site of the latest `self.log` of this name."""
+    return int(recording.active.memory.get(("logged", name), 0)) if recording.active else 0
+
+
 def _compute(original: Callable[..., Any], metric: Any) -> Any:
     __tracebackhide__ = True
     name = str(getattr(getattr(metric, "meta", None), "name", ""))
-    with _attributed(name, _logged_at.get(name, 0)):
+    with _attributed(name, _logged_at(name)):
         return original(metric)
 
 
 def _monitor(original: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     name = str(getattr(callback, "monitor", None) or "")
-    with _attributed(name, _logged_at.get(name, 0)):
+    with _attributed(name, _logged_at(name)):
         return original(callback, *args, **kwargs)
 
 
@@ -100,12 +107,30 @@ def _training_step_of(owner: object) -> int:
     module = getattr(owner, "lightning_module", None)
     if recording.active and module is not None and getattr(module, "automatic_optimization", False):
         try:
-            code = getattr(inspect.unwrap(type(module).training_step), "__code__", None)
-            if code and not frame_at(code.co_filename, 0, "").library:
+            if code := _users_code(type(module).training_step):
                 return recording.active.sites.at_definition(code)
         except Exception as error:
             recording.give_up(error)
     return 0
+
+
+@functools.lru_cache(maxsize=8)
+def _users_code(method: Callable[..., Any]) -> CodeType | None:
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return code if code and not frame_at(code.co_filename, 0, "").library else None
+
+
+class _ShouldStop:
+    """Sees `trainer.should_stop` being set. With no `__get__`, reading it finds the instance's own value."""
+
+    def __set__(self, trainer: object, value: object) -> None:
+        vars(trainer)["should_stop"] = value
+        caller, recorder = sys._getframe(1), recording.active
+        if recorder and value is True and not frame_at(caller.f_code.co_filename, 0, "").library:
+            try:
+                recorder.writer.write(records.STOPPING, 0, recorder.sites.at(caller, "trainer.should_stop"))
+            except Exception as error:
+                recording.give_up(error)
 
 
 def _epoch(original: Callable[..., Any], loop: Any) -> Any:

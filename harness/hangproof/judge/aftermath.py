@@ -1,0 +1,47 @@
+"""A watched job is often taken down before it is judged. Undo that, to judge it as it stood."""
+
+from __future__ import annotations
+
+import copy
+import signal
+from dataclasses import replace
+
+from hangproof import adapters
+from hangproof.judge import waiting
+from hangproof.judge.referee import Referee
+from hangproof.model.diagnosis import Ending
+from hangproof.model.history import RankLog
+
+
+def before_the_takedown(referee: Referee, ending: Ending, cut_off: bool) -> tuple[Referee, Ending]:
+    """`cut_off` says that hangproof ended one node's ranks, so that those of the others lost their peers."""
+    logs = referee.history.ranks
+    stopped = [log for log in logs.values() if log.stopped_at]
+    lost = [log for log in logs.values() if cut_off and log.failure and adapters.is_lost_peer(log.failure)]
+    others_failed = any(waiting.has_failed(log) for log in logs.values() if not log.stopped_at)
+    if stopped and not others_failed and ending.status == 0:
+        changed = {log.rank: replace(_revived(log), gone=True, exit_code=0) for log in stopped}
+    else:
+        changed = {log.rank: _revived(log) for log in (*stopped, *lost)}
+        if stopped and ending.reason == "exited" and not others_failed:
+            ending = Ending("signal", signal=signal.SIGTERM, status=ending.status)
+    view = copy.copy(referee)
+    view.history = replace(referee.history, ranks={**logs, **changed})
+    return view, ending
+
+
+def _revived(log: RankLog) -> RankLog:
+    failure = log.failure
+    if failure and failure.time < log.stopped_at and not adapters.is_symptom(failure):
+        return replace(log, signals=())  # it had ended by itself, and was only slow to leave
+    waits = log.waits or ({log.failed_wait.call.thread: log.failed_wait} if log.failed_wait else {})
+    return replace(
+        log,
+        gone=False,
+        exiting=False,
+        exit_code=None,
+        failure=None,
+        failed_wait=None,
+        signals=(),
+        waits=waits,
+    )

@@ -1,0 +1,57 @@
+"""Record exceptions that the user's code catches: the rank may go on without a collective.
+
+Python 3.12 can report each one at no other cost. Earlier releases could only by tracing, which would slow
+the whole job, so there an exception is seen if its handler prints, logs or warns.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any
+
+from hangproof.model.frames import frame_at
+from hangproof.rank import recorder as recording
+from hangproof.rank.patching import when_imported, wrap
+
+_FREE_TOOL_IDS = (4, 3)  # the others are set aside for debuggers, coverage and profilers
+_installed = False
+
+
+def install() -> None:
+    global _installed
+    if _installed:
+        return
+    _installed = True
+    monitoring: Any = getattr(sys, "monitoring", None)
+    tool = next((tool for tool in _FREE_TOOL_IDS if monitoring and not monitoring.get_tool(tool)), None)
+    if tool is not None:
+        monitoring.use_tool_id(tool, "hangproof")
+        monitoring.register_callback(tool, monitoring.events.EXCEPTION_HANDLED, _handled)
+        monitoring.set_events(tool, monitoring.events.EXCEPTION_HANDLED)
+        return
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError):
+            wrap(stream, "write", _reporting)
+    when_imported("logging", _hook_logging)
+
+
+def _hook_logging(logging: ModuleType) -> None:
+    wrap(logging.Logger, "callHandlers", _reporting)
+
+
+def _reporting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    error = sys.exc_info()[1]
+    if error is not None and error.__traceback__:
+        _handled(error.__traceback__.tb_frame.f_code, error.__traceback__.tb_lasti, error)
+    return original(*args, **kwargs)
+
+
+def _handled(code: CodeType, offset: int, error: BaseException) -> None:
+    recorder = recording.active
+    is_error = isinstance(error, Exception) and not isinstance(error, (StopIteration, RecursionError))
+    if recorder and is_error and not frame_at(code.co_filename, 0, "").library:
+        recorder.caught(error, (id(code), offset))

@@ -1,0 +1,96 @@
+"""Record how a watched rank ends. Under `hangproof run`, `rank/main.py` is on the stack to see it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from hangproof.ledger import exits, records
+from hangproof.rank import recorder as recording
+from hangproof.rank.patching import when_imported, wrap, wrap_builtin
+
+_folder = ""
+_asked_to_exit = (0, 0, 0)  # how long the ledger was, the exception's definition, and the status
+
+
+def install(folder: str) -> None:
+    global _folder
+    if not _folder:
+        _folder = folder
+        wrap(threading, "_shutdown", _shutting_down)  # the interpreter's first step out
+        wrap_builtin(sys, "exit", _exit)
+        wrap_builtin(os, "_exit", _exit_at_once)
+        when_imported("multiprocessing.process", _hook_multiprocessing)
+
+
+def recording_failure(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a rank's main function, whose caller will catch what it raises."""
+
+    def run(*args: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return function(*args)
+        except BaseException as error:
+            if recording.active:
+                recording.active.failed(error)
+            raise
+        finally:
+            if recording.active:
+                recording.active.note(records.EXITING)
+
+    return run
+
+
+def _hook_multiprocessing(module: ModuleType) -> None:
+    def bootstrap(original: Callable[..., int], process: Any, *args: Any, **kwargs: Any) -> int:
+        __tracebackhide__ = True
+        process.run = recording_failure(process.run)
+        status = original(process, *args, **kwargs)
+        _note_status(status)
+        return status
+
+    wrap(module.BaseProcess, "_bootstrap", bootstrap)
+
+
+def _shutting_down(original: Callable[[], None]) -> None:
+    """Python keeps an uncaught exception in `sys.last_value`, but nothing of a SystemExit."""
+    __tracebackhide__ = True
+    if recorder := recording.active:
+        length, definition, status = _asked_to_exit
+        if error := getattr(sys, "last_value", None):
+            recorder.failed(error)
+            status = 1
+        elif definition and length == recorder.writer.length:
+            recorder.note(records.FAILED, definition)
+        else:
+            status = 0
+        recorder.note(records.EXITING)
+        _note_status(status)
+    original()
+
+
+def _exit(original: Callable[..., None], code: object = None) -> None:
+    __tracebackhide__ = True
+    global _asked_to_exit
+    if (recorder := recording.active) and threading.current_thread() is threading.main_thread():
+        try:
+            definition = recorder.sites.of_exit(sys._getframe(), code)
+            status = code & 0xFF if isinstance(code, int) else int(code is not None)
+            _asked_to_exit = (recorder.writer.length, definition, status)
+        except Exception as error:
+            recording.give_up(error)
+    original(code)
+
+
+def _exit_at_once(original: Callable[[int], None], status: int) -> None:
+    _note_status(status)
+    original(status)
+
+
+def _note_status(status: object) -> None:
+    if recording.seat and isinstance(status, int):
+        exits.add(_folder, os.getpid(), exits.STATUS, status & 0xFF)

@@ -1,0 +1,52 @@
+"""Label a collective with the key of the loop that it is in, as in `for name in metrics: all_reduce(...)`.
+
+One line that reduces equal tensors looks the same in any order, but for that key.
+"""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import sys
+from types import CodeType, FrameType
+
+from hangproof.model.frames import frame_at
+from hangproof.model.keyed_loops import key_of_loop
+
+_USER_FRAMES = 3  # the loop may call the collective through helpers
+_MAX_KEYS = 1024  # more than that are not the names of metrics
+_MAX_LENGTH = 100
+
+
+class LoopKey:
+    def __init__(self, code: CodeType, name: str) -> None:
+        self._code, self._name = code, name
+        self._seen: set[str] = set()
+
+    def read(self, frame: FrameType | None) -> str:
+        while frame is not None and frame.f_code is not self._code:
+            frame = frame.f_back
+        if frame is None or len(self._seen) >= _MAX_KEYS:
+            return ""
+        variables = frame.f_locals
+        value = variables.get(self._name)
+        # Before 3.13 that is a copy, which the frame keeps, and with it every tensor in it.
+        is_copy = type(variables) is dict and self._code.co_flags & inspect.CO_OPTIMIZED
+        if is_copy and sys.getrefcount(variables) <= 3 and sys.gettrace() is None:
+            variables.clear()
+        label = str(value)[:_MAX_LENGTH] if type(value) in (str, int) else ""
+        self._seen.add(label)
+        return label
+
+
+def find(frame: FrameType | None) -> LoopKey | None:
+    users = 0
+    while frame is not None and users < _USER_FRAMES:
+        code = frame.f_code
+        if not frame_at(code.co_filename, 0, "").library:
+            users += 1
+            name = key_of_loop("".join(linecache.getlines(code.co_filename)), frame.f_lineno or 0)
+            if name and {"locals", "vars", "exec", "eval"}.isdisjoint(code.co_names):  # they share that copy
+                return LoopKey(code, name)
+        frame = frame.f_back
+    return None

@@ -1,0 +1,38 @@
+"""One bad record is logged and skipped, and the job hangs at its end.
+
+The `except` also skips that step's all_reduce, on one rank. From there on its reductions pair with
+the others' earlier ones, and the last has no partner.
+"""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+FIXED = "--fixed" in sys.argv
+
+
+def loss_of(record: dict[str, float]) -> float:
+    if FIXED and "label" not in record:
+        return 0.0
+    return (record["value"] - record["label"]) ** 2  # the bug
+
+
+if __name__ == "__main__":
+    backend = os.environ.get("HANGPROOF_BACKEND", "gloo")
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu")
+    dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
+    rank = dist.get_rank()
+    records = [{"value": 1.0, "label": step % 2} for step in range(4)]
+    if rank == 1:
+        del records[2]["label"]
+    for record in records:
+        try:
+            result = torch.tensor(loss_of(record), device=device)
+            dist.all_reduce(result)
+        except KeyError as error:
+            print("skipping a record without", error)
+    dist.barrier()
+    torch.save(result, f"result-{rank}.pt")
+    dist.destroy_process_group()
