@@ -20,6 +20,7 @@ import hangproof
 JOBS = Path(__file__).parent / "jobs"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 ROUNDS = 5
+LONG_CALLS = 2_000_000
 
 
 def spread(values: Sequence[float], unit: str, digits: int = 2) -> str:
@@ -98,10 +99,22 @@ def recording_cost(scratch: Path) -> None:
                 )
 
 
+def long_job(scratch: Path) -> None:
+    """Memory and disk under `hangproof watch`, early and late in two million collectives."""
+    launch = f"{' '.join(TORCHRUN)} --nproc-per-node=2 {JOBS / 'long.py'} {LONG_CALLS} $SUPERVISOR"
+    watch = f"export SUPERVISOR=$$; exec {sys.executable} -m hangproof watch --out runs -- {launch}"
+    subprocess.run(["sh", "-c", watch], cwd=scratch, check=True, capture_output=True)
+    first, *_, last = json.loads((scratch / "samples").read_text())
+    print(f"megabytes after {LONG_CALLS // 10:,} and after {LONG_CALLS:,} collectives on two ranks")
+    for name in first:
+        print(f"  {name:22} {first[name]:.1f}, then {last[name]:.1f}: x{last[name] / first[name]:.2f}")
+
+
 BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "tests": further_tests,
     "verdict": verdict_delay,
     "recording": recording_cost,
+    "long": long_job,
 }
 
 if __name__ == "__main__":

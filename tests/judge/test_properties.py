@@ -8,7 +8,7 @@ from hangproof.judge.diagnose import diagnose
 from hangproof.judge.referee import Referee
 from hangproof.model.diagnosis import Ending
 from hangproof.verdicts import conclude
-from histories import Player, group_of
+from histories import Player, block, call, group_of, leave, new_history
 
 
 @st.composite
@@ -62,6 +62,25 @@ def test_a_correct_schedule_is_never_flagged(programs, random):
         assert not is_flagged(referee)
     assert all(log.gone for log in player.history.ranks.values())
     assert diagnose(referee, Ending("exited")).outcome == "pass"
+
+
+@given(correct_programs(), st.data())
+def test_a_correct_schedule_is_never_flagged_however_stale_or_missing_each_rank_is(programs, data):
+    """Across machines each ledger is seen up to a point of its own."""
+    history = new_history(len(programs))
+    for rank, program in enumerate(programs):
+        seen = data.draw(st.integers(-1, len(program) + 1))
+        history.ranks[rank].absent = seen < 0
+        made = [
+            call(history, rank, op, group, line, peer=peer)
+            for op, group, peer, line in program[: max(seen, 0)]
+        ]
+        if seen > len(program):
+            leave(history, rank)
+        elif made:
+            block(history, made[-1])
+    assert not is_flagged(Referee(history))
+    assert not diagnose(Referee(history), Ending("stall", 60)).certain
 
 
 @given(disturbed_programs(), st.randoms())

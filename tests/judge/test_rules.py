@@ -88,3 +88,28 @@ def test_a_long_history_stays_bounded_and_keeps_an_early_swap():
     for rank in (0, 1):
         leave(history, rank)
     assert diagnose(referee, Ending("exited")).cause == "reordered-collectives"
+
+
+@pytest.mark.parametrize("lost", [{"absent": True}, {"gap": "recording stopped"}])
+def test_a_history_stays_bounded_beside_a_rank_that_is_not_recorded(lost):
+    history, trio = new_history(3), group_of(0, 1, 2)
+    vars(history.ranks[2]).update(lost)
+    referee = Referee(history)
+    for step in range(5 * KEPT_CALLS):
+        for rank in (0, 1):
+            call(history, rank, "barrier", trio)
+        call(history, 0, "send", trio, peer=2)
+        if step % 1000 == 0:
+            assert referee.mismatches() == []
+    assert len(history.slots[trio]) <= 2 * KEPT_CALLS + 1000
+    assert sum(map(len, history.unmatched.values())) <= 2 * KEPT_CALLS
+
+
+def test_ranks_that_are_present_can_prove_a_hang_without_those_that_are_not():
+    history = new_history(3)
+    history.ranks[2].absent = True
+    block(history, call(history, 0, "barrier", group_of(0, 1, 2)))
+    assert waiting.endless_waits(history) == []
+    leave(history, 1)
+    found = diagnose(Referee(history), Ending("proof"))
+    assert (found.certain, found.culprits, found.notes) == (True, (1,), ("there is no record of rank 2",))

@@ -54,6 +54,11 @@ def stands_in(stack: Stack) -> bool:
     return any(_matches(adapter.stand_ins, stack) for adapter in _ADAPTERS)
 
 
+def needs_same_label(stack: Stack) -> bool:
+    """Ranks may name a metric as they like, but shards of two different layers never belong together."""
+    return any(_matches(adapter.same_labels, stack) for adapter in _ADAPTERS)
+
+
 def _last_user_frame(stack: Stack) -> int:
     return max((i for i, frame in enumerate(stack) if not frame.library), default=-1)
 

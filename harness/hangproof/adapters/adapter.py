@@ -21,4 +21,5 @@ class Adapter(NamedTuple):
     entry_points: tuple[Hidden, ...] = ()  # calls that run a whole loop, with the user's hooks in it
     one_rank_only: tuple[str, ...] = ()  # decorators that call their function on one rank
     step_loops: tuple[str, ...] = ()  # frames whose loops are over batches or epochs
+    same_labels: tuple[str, ...] = ()  # frames below which paired calls must carry the same label
     stand_ins: tuple[str, ...] = ()  # frames that only shadow the calls of ranks that still have work

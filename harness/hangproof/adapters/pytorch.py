@@ -72,6 +72,7 @@ ADAPTER = Adapter(
         ),
     ),
     step_loops=("ignite/engine/",),
+    same_labels=(r"/_fsdp_param_group\.py:",),
     stand_ins=(r"torch/distributed/algorithms/join\.py:__exit__",),
 )
 

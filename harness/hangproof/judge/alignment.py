@@ -120,9 +120,16 @@ def first_silent_swap(sources: Sources, a: Sequence[Call], b: Sequence[Call], le
         purposes = {_purpose(a[at]), _purpose(b[at])}
         if len(purposes) == 2 and purposes <= shared and _is_silent_swap(sources, a, b, at):
             return at
-        if a[at].site.identity != b[at].site.identity and _swaps_operands(sources, a, b, at):
+        if a[at].site.identity != b[at].site.identity and (
+            _swaps_operands(sources, a, b, at) or _carry_different_things(a[at], b[at])
+        ):
             return at
     return None
+
+
+def _carry_different_things(one: Call, other: Call) -> bool:
+    named = all(call.site.label and adapters.needs_same_label(call.site.stack) for call in (one, other))
+    return named and one.site.label != other.site.label
 
 
 def _swaps_operands(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:

@@ -137,6 +137,8 @@ def _finished(referee: Referee, backend: str | None) -> Diagnosis:
         one, other = divergence.camps(history, call, answer, answer.rank, {})
         swapped = blame.even(Cause.REORDERED_COLLECTIVES, one, other)
         return explain(swapped, Slot(call.group, call.index), Outcome.DESYNC, certain=False)
+    if swallowed := _cut_short(history):
+        return explain(swallowed.blame, swallowed.slot, Outcome.DESYNC, certain=False)
     if history.absent and any(log.formed for log in history.ranks.values()):
         summary = f"nothing failed, but there is no record of {stalls.missing(history)}"
         return Diagnosis(
@@ -164,6 +166,17 @@ def _finished(referee: Referee, backend: str | None) -> Diagnosis:
         f"after {count_of(collectives, 'collective')}"
     )
     return Diagnosis(Outcome.PASS, None, True, summary, notes=tuple(_loose_ends(history)))
+
+
+def _cut_short(history: History) -> divergence.Divergence | None:
+    """One rank swallowed an exception and left, and the others swallowed the lost connection."""
+    for log in history.ranks.values():
+        call = log.failed_wait and log.failed_wait.call
+        if call and call.takes_slot and (left := history.yet_to_call(call) - {log.rank}):
+            found = divergence.trace(history, call, min(left), dict.fromkeys(left))
+            if found.blame.swallowed:
+                return found
+    return None
 
 
 def _loose_ends(history: History) -> list[str]:

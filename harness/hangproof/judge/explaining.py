@@ -126,7 +126,10 @@ def _hidden(blame: Blame) -> adapters.Hidden | None:
 def _summary(blame: Blame, call: Call, answer: Call | None) -> str:
     callers, others = name_ranks(blame.callers.ranks), name_ranks(blame.others.ranks)
     hidden = _hidden(blame)
-    what = f"{call.op} (in {hidden.name})" if hidden else call.op
+    carried = (
+        f" of {call.site.label!r}" if call.site.label and call.op not in (*FORMING_OPS, "barrier") else ""
+    )
+    what = f"{call.op}{carried} (in {hidden.name})" if hidden else call.op + carried
     theirs = name_call(answer) if answer else "nothing"
     if blame.cause == Cause.EXTRA_COLLECTIVE:
         return f"{callers} called {what}, which {others} never called"
@@ -150,7 +153,8 @@ def _summary(blame: Blame, call: Call, answer: Call | None) -> str:
         )
     if blame.cause == Cause.REORDERED_COLLECTIVES and answer:
         if call.site.label and answer.site.label:
-            return f"{call.site.label!r} on {callers} was reduced with {answer.site.label!r} on {others}"
+            how = "reduced" if "reduce" in call.op or call.op == "barrier" else "paired"
+            return f"{call.site.label!r} on {callers} was {how} with {answer.site.label!r} on {others}"
         return f"{callers} and {others} made the same collectives in a different order"
     elsewhere = (
         " on another group" if answer and answer.group != call.group and call.op not in FORMING_OPS else ""

@@ -31,13 +31,16 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
     if not waiters:
         return None
     cycle = _cycle(missing, (proven & waiters) or waiters)
-    rank = min(
-        cycle, key=lambda rank: (pending[rank].op in MESSAGE_OPS, pending[rank].op != "new_group", rank)
-    )
+    rank = min(cycle, key=lambda rank: _where_to_start(pending[rank]))
     peer = cycle[(cycle.index(rank) + 1) % len(cycle)]
     if any(pending[member].op in MESSAGE_OPS for member in cycle):
         return _message_cycle(history, [pending[member] for member in cycle], bool(proven))
     return _diverged(history, pending[rank], peer, dict(pending), bool(proven))
+
+
+def _where_to_start(call: Call) -> tuple[bool, bool, int, int]:
+    """In a cycle, the smallest group says most: ranks outside it have no part in its calls."""
+    return (call.op in MESSAGE_OPS, call.op != "new_group", len(call.group.members), call.rank)
 
 
 def _has_left(history: History, rank: int) -> bool:

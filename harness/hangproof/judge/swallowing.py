@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hangproof import adapters
 from hangproof.judge.blame import Blame, Camp
 from hangproof.model.frames import Frame
 from hangproof.model.operations import Raised
@@ -49,4 +50,8 @@ def _caught_before(camp: Camp, callers: Camp) -> list[Raised]:
         return not tries.isdisjoint(caught_by) and catcher.line <= max(reached, default=0)
 
     caught = camp.history.ranks[camp.rank].caught
-    return [raised for raised in caught if raised.stack and skips_the_call(raised)]
+    return [
+        raised
+        for raised in caught
+        if raised.stack and not adapters.is_symptom(raised) and skips_the_call(raised)
+    ]

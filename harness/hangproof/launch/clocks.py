@@ -95,7 +95,7 @@ class StallClock:
         # A long gap between looks means that the supervisor was suspended, and perhaps the job with it.
         self._idle += min(now - self._now, self._interval) if self._now is not None else 0.0
         self._now = now
-        marks = (elsewhere, *((log.records, log.gone) for log in history.ranks.values()))
+        marks = (elsewhere, *((log.progress, log.gone) for log in history.ranks.values()))
         if marks != self._marks:
             self._marks, self._idle, self._looked, self._spinning = marks, 0.0, now, None
             self.moved_at = now

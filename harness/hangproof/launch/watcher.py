@@ -157,7 +157,7 @@ class Watcher:
 
     def _has_stalled(self, stall: StallClock, now: float) -> bool:
         lookout, history = self._lookout, self._history()
-        others = [log.records for referee in lookout.referees for log in referee.history.ranks.values()]
+        others = [log.progress for referee in lookout.referees for log in referee.history.ranks.values()]
         elsewhere = (sum(others), *(peer.work for peer in lookout.peers.states.values()))
         stalled = stall.has_stalled(history, now, elsewhere)
         lookout.state.work = stall.work

@@ -55,7 +55,7 @@ class Reader:
             except (KeyError, AttributeError, TypeError):
                 self.gap = self.gap or "its ledger is damaged"
             self.position = record[0]
-        log.records = self.position
+            log.progress += record[1] < records.CAUGHT  # a loop that only retries gets nowhere
         log.formed = self.formed
         gave_up = os.path.exists(self.stem + records.GAVE_UP)
         log.gap = self.gap or ("recording stopped (the disk may be full)" if gave_up else "")
@@ -133,6 +133,10 @@ class Reader:
             log.failure = log.failure or defined[detail]._replace(time=time)
         elif kind == records.CAUGHT:
             log.caught.append(defined[detail]._replace(time=time))
+        elif kind == records.UNWINDING:
+            log.unwinding = defined[detail] if detail else None
+        elif kind == records.THREAD_DIED:
+            log.thread_failure = defined[detail]
         elif kind == records.STOPPING:
             log.stop_request = defined[site]
         elif kind == records.EXITING:

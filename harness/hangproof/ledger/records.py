@@ -38,6 +38,10 @@ TAKEN = 14  # detail: an operation. index: slots taken in its group. Repeated so
 LOADER = 15  # a pass over a DataLoader starts
 CAUGHT = 16  # detail: an exception that the user's code caught
 STOPPING = 17  # site: the user's line that asked a framework to stop training, labelled with what it set
+UNWINDING = (
+    18  # detail: the exception in flight as the main thread starts to wait for something; 0 afterwards
+)
+THREAD_DIED = 19  # detail: the exception that ended another thread
 
 
 def decode_stack(frames: list[list[Any]]) -> Stack:

@@ -100,7 +100,7 @@ class RankLog:
     calls: deque[Call] = field(default_factory=lambda: deque(maxlen=2 * KEPT_CALLS))
     waits: dict[int, Wait] = field(default_factory=dict)  # open ones, by thread
     failed_wait: Wait | None = None  # the latest, unless a later wait succeeded
-    records: int = 0
+    progress: int = 0  # grows with each call, wait and landmark
     collectives: int = 0
     forwards: int = 0  # since its last call
     loaders: int = 0
@@ -118,6 +118,8 @@ class RankLog:
     node: int | None = None
     stopped_at: float = 0.0  # when its launcher told it to stop
     caught: deque[Raised] = field(default_factory=lambda: deque(maxlen=256))
+    unwinding: Raised | None = None  # in flight while it waits for a thread, a queue or a process
+    thread_failure: Raised | None = None  # the latest that ended one of its other threads
     stop_request: CallSite | None = None  # the user's line that asked a framework to stop training
 
     @property

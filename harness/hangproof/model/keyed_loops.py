@@ -4,42 +4,69 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from hangproof.model.syntax import SCOPES, parse
 
 _COUNTING = ("range", "enumerate", "zip")
 
 
-def key_of_loop(source: str, line: int) -> str | None:
+class Key(NamedTuple):
+    variable: str
+    within: tuple[str, ...] = ()  # for a loop over a dict's values: the dict, as a name and its attributes
+
+
+def key_of_loop(source: str, line: int) -> Key | None:
     """The variable of the innermost loop around this line whose result is filed under that variable.
 
     A loop over files or batches has none: each rank may take those in an order of its own.
     """
     around = list(_around(parse(source), line))
-    statement = next((node for node in reversed(around) if isinstance(node, ast.stmt)), None)
     for node in reversed(around):
         if isinstance(node, SCOPES):
             return None
         if isinstance(node, ast.DictComp):
             key, _ = _variables(node.generators[-1])
             if key and key in _names(node.key) and _spans(node.value, line):
-                return key
-        elif isinstance(node, ast.For) and statement is not None and statement is not node:
-            key, value = _variables(node)
-            if key and _is_filed(node, statement, key, value):
-                return key
+                return Key(key)
+        elif isinstance(node, ast.ListComp) and isinstance(node.elt, ast.Call) and _spans(node.elt, line):
+            if found := _key(node.generators[-1], [ast.copy_location(ast.Expr(node.elt), node.elt)], line):
+                return found
+        elif isinstance(node, ast.For):
+            body = [inner for inner in ast.walk(node) if isinstance(inner, (ast.Assign, ast.Expr))]
+            if found := _key(node, body, line):
+                return found
     return None
 
 
-def _is_filed(loop: ast.For, call: ast.stmt, key: str, value: str) -> bool:
+def _key(loop: ast.For | ast.comprehension, body: list[ast.Assign | ast.Expr], line: int) -> Key | None:
+    call = next((statement for statement in body if _spans(statement, line)), None)
+    key, value = _variables(loop)
+    within = _dict_of_values(loop.iter)
+    if call is None or not key or not _is_filed(body, call, *(("", key) if within else (key, value))):
+        return None
+    return Key(key, within)
+
+
+def _dict_of_values(iterable: ast.expr) -> tuple[str, ...]:
+    path: list[str] = []
+    node = getattr(iterable, "func", None)
+    while isinstance(node, ast.Attribute):
+        path.insert(0, node.attr)
+        node = node.value
+    return (node.id, *path[:-1]) if isinstance(node, ast.Name) and path[-1:] == ["values"] else ()
+
+
+def _is_filed(statements: list[ast.Assign | ast.Expr], call: ast.stmt, key: str, value: str) -> bool:
     def is_entry(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call) and _names(node.func) == {"getattr"}:
+            return key in _names(*node.args[1:2])
         if isinstance(node, ast.Subscript):
             return key in _names(node.slice)
         return isinstance(node, ast.Name) and node.id == value
 
     functions = {name for node in ast.walk(call) if isinstance(node, ast.Call) for name in _root(node.func)}
     carried = _names(call) - functions - {key}
-    statements = [node for node in ast.walk(loop) if isinstance(node, (ast.Assign, ast.Expr))]
     sources = [
         s.value
         for s in statements

@@ -87,12 +87,12 @@ def _hook_torch(torch: ModuleType) -> None:
         if not torch.distributed.is_available():
             raise RuntimeError("this build of torch has no torch.distributed")
         from hangproof.rank import groups, kernels, landmarks, teardown, waits
-        from hangproof.rank.adapters import huggingface, lightning
+        from hangproof.rank.adapters import fsdp, huggingface, lightning
 
         hide_modules_from_dynamo(
             recording, sites, caught, loop_keys, writer, frames, groups, kernels, landmarks, waits
         )
-        for part in (kernels, groups, waits, landmarks, teardown, lightning, huggingface):
+        for part in (kernels, groups, waits, landmarks, teardown, fsdp, lightning, huggingface):
             part.install()
     except Exception as error:
         _unhookable = str(error)

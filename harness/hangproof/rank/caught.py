@@ -1,6 +1,6 @@
-"""Record exceptions that the user's code catches: the rank may go on without a collective.
+"""Record exceptions that do not end the rank: caught, held up on their way out, or fatal only to a thread.
 
-Python 3.12 can report each one at no other cost. Earlier releases could only by tracing, which would slow
+Python 3.12 can report each caught one at no other cost. Earlier releases could only by tracing, which would slow
 the whole job, so there an exception is seen if its handler prints, logs or warns.
 """
 
@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
+from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import when_imported, wrap
@@ -25,6 +27,10 @@ def install() -> None:
     if _installed:
         return
     _installed = True
+    wrap(threading.Thread, "join", _waiting)
+    wrap(threading.Condition, "wait", _waiting)  # events, queues and futures
+    when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "join", _waiting))
+    when_imported("subprocess", lambda module: wrap(module.Popen, "wait", _waiting))
     monitoring: Any = getattr(sys, "monitoring", None)
     tool = next((tool for tool in _FREE_TOOL_IDS if monitoring and not monitoring.get_tool(tool)), None)
     if tool is not None:
@@ -50,8 +56,25 @@ def _reporting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def _waiting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    error, recorder = sys.exc_info()[1], recording.active
+    if error is None or recorder is None or threading.current_thread() is not threading.main_thread():
+        return original(*args, **kwargs)
+    recorder.note_exception(records.UNWINDING, error)
+    del error
+    try:
+        return original(*args, **kwargs)
+    finally:
+        recorder.note(records.UNWINDING)
+
+
 def _handled(code: CodeType, offset: int, error: BaseException) -> None:
     recorder = recording.active
     is_error = isinstance(error, Exception) and not isinstance(error, (StopIteration, RecursionError))
     if recorder and is_error and not frame_at(code.co_filename, 0, "").library:
         recorder.caught(error, (id(code), offset))
+    elif (
+        recorder and is_error and code.co_name == "_bootstrap_inner"
+    ):  # where a thread's traceback is printed
+        recorder.caught(error, (id(code), offset), records.THREAD_DIED)

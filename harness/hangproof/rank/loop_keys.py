@@ -11,16 +11,17 @@ import sys
 from types import CodeType, FrameType
 
 from hangproof.model.frames import frame_at
-from hangproof.model.keyed_loops import key_of_loop
+from hangproof.model.keyed_loops import Key, key_of_loop
 
 _USER_FRAMES = 3  # the loop may call the collective through helpers
-_MAX_KEYS = 1024  # more than that are not the names of metrics
+_MAX_KEYS = 512  # more than that are not the names of metrics
+MAX_SITES = 2048  # over all loops, as each key costs a definition
 _MAX_LENGTH = 100
 
 
 class LoopKey:
-    def __init__(self, code: CodeType, name: str) -> None:
-        self._code, self._name = code, name
+    def __init__(self, code: CodeType, key: Key) -> None:
+        self._code, self._key = code, key
         self._seen: set[str] = set()
 
     def read(self, frame: FrameType | None) -> str:
@@ -29,7 +30,10 @@ class LoopKey:
         if frame is None or len(self._seen) >= _MAX_KEYS:
             return ""
         variables = frame.f_locals
-        value = variables.get(self._name)
+        value = variables.get(self._key.variable)
+        if self._key.within:
+            name, *attributes = self._key.within
+            value = _key_of(value, variables.get(name, frame.f_globals.get(name)), attributes)
         # Before 3.13 that is a copy, which the frame keeps, and with it every tensor in it.
         is_copy = type(variables) is dict and self._code.co_flags & inspect.CO_OPTIMIZED
         if is_copy and sys.getrefcount(variables) <= 3 and sys.gettrace() is None:
@@ -39,14 +43,21 @@ class LoopKey:
         return label
 
 
+def _key_of(value: object, owner: object, attributes: list[str]) -> object:
+    for attribute in attributes:
+        owner = inspect.getattr_static(owner, attribute, None)  # which runs none of the user's code
+    items = dict.items(owner) if isinstance(owner, dict) else ()
+    return next((key for key, item in items if item is value), None)
+
+
 def find(frame: FrameType | None) -> LoopKey | None:
     users = 0
     while frame is not None and users < _USER_FRAMES:
         code = frame.f_code
         if not frame_at(code.co_filename, 0, "").library:
             users += 1
-            name = key_of_loop("".join(linecache.getlines(code.co_filename)), frame.f_lineno or 0)
-            if name and {"locals", "vars", "exec", "eval"}.isdisjoint(code.co_names):  # they share that copy
-                return LoopKey(code, name)
+            key = key_of_loop("".join(linecache.getlines(code.co_filename)), frame.f_lineno or 0)
+            if key and {"locals", "vars", "exec", "eval"}.isdisjoint(code.co_names):  # they share that copy
+                return LoopKey(code, key)
         frame = frame.f_back
     return None

@@ -78,6 +78,7 @@ class Recorder:
         self.steps = 0
         self.memory: dict[object, Any] = {}  # what other modules know of this ledger
         self._loop_keys: dict[int, loop_keys.LoopKey | None] = {}
+        self._keyed_sites: set[int] = set()
         self._caught: dict[object, Pending | None] = {}
         self._next_recap = records.CAPACITY // 4
 
@@ -141,19 +142,19 @@ class Recorder:
 
     def failed(self, error: BaseException) -> None:
         """Record the exception that ends the user's code."""
+        self.note_exception(records.FAILED, error)
+
+    def note_exception(self, kind: int, error: BaseException) -> None:
         try:
-            self.note(records.FAILED, detail=self.sites.of_exception(error))
+            self.note(kind, detail=self.sites.of_exception(error))
         except Exception as own:
             give_up(own)
 
-    def caught(self, error: BaseException, place: object) -> None:
+    def caught(self, error: BaseException, place: object, kind: int = records.CAUGHT) -> None:
         """Once for each place between two calls: a loop may catch thousands."""
-        try:
-            if self._caught.get(place, ()) is not self.thread.last:
-                self._caught[place] = self.thread.last
-                self.note(records.CAUGHT, detail=self.sites.of_exception(error))
-        except Exception as own:
-            give_up(own)
+        if self._caught.get(place, ()) is not self.thread.last:
+            self._caught[place] = self.thread.last
+            self.note_exception(kind, error)
 
     def define(self, kind: str, **fields: object) -> None:
         try:
@@ -172,7 +173,10 @@ class Recorder:
         if site not in self._loop_keys:
             self._loop_keys[site] = loop_keys.find(frame) if is_collective and not thread.label else None
         key = self._loop_keys[site]
-        return self.sites.at(frame, key.read(frame), thread.origin) if key else site
+        if key and len(self._keyed_sites) < loop_keys.MAX_SITES:
+            site = self.sites.at(frame, key.read(frame), thread.origin)
+            self._keyed_sites.add(site)
+        return site
 
     def _recap(self, number: int) -> None:
         self._next_recap = number + records.CAPACITY // 4

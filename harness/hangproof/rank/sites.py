@@ -12,7 +12,9 @@ from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame, Stack, frame_at
 
 _MAX_MESSAGE = 2000
-_STARTERS = frozenset("python generated hangproof torch pytest _pytest pluggy pytest_timeout coverage".split())
+_STARTERS = frozenset(
+    "python generated hangproof torch pytest _pytest pluggy pytest_timeout coverage".split()
+)
 _LONG_WALK = 16  # entries of a key, two for each frame
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # their callers change
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
 from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.rank import recorder as recording
+from hangproof.rank.adapters.labels import attributed
 from hangproof.rank.patching import when_imported, wrap
 
 
@@ -38,23 +38,6 @@ def _patch(package: ModuleType) -> None:
         trainer.should_stop = _ShouldStop()
 
 
-@contextlib.contextmanager
-def _attributed(label: str, origin: int) -> Iterator[None]:
-    if recording.active is None:
-        yield
-        return
-    thread, sites = recording.active.thread, recording.active.sites
-    before = thread.label, thread.origin
-    thread.label, thread.origin = label, origin
-    try:
-        yield
-    except Exception as error:
-        sites.blame(error, origin)
-        raise
-    finally:
-        thread.label, thread.origin = before
-
-
 def _log(original: Callable[..., Any], results: Any, fx: str, name: str, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if recording.active:
@@ -62,7 +45,7 @@ def _log(original: Callable[..., Any], results: Any, fx: str, name: str, *args: 
             recording.active.memory["logged", name] = recording.active.sites.at(sys._getframe())
         except Exception as error:
             recording.give_up(error)
-    with _attributed(str(name), 0):
+    with attributed(str(name)):
         return original(results, fx, name, *args, **kwargs)
 
 
@@ -74,21 +57,21 @@ def _logged_at(name: str) -> int:
 def _compute(original: Callable[..., Any], metric: Any) -> Any:
     __tracebackhide__ = True
     name = str(getattr(getattr(metric, "meta", None), "name", ""))
-    with _attributed(name, _logged_at(name)):
+    with attributed(name, _logged_at(name)):
         return original(metric)
 
 
 def _monitor(original: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     name = str(getattr(callback, "monitor", None) or "")
-    with _attributed(name, _logged_at(name)):
+    with attributed(name, _logged_at(name)):
         return original(callback, *args, **kwargs)
 
 
 def _backward(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
     """With automatic optimization, what `training_step` returns decides what backward reduces."""
     __tracebackhide__ = True
-    with _attributed("", _training_step_of(strategy)):
+    with attributed("", _training_step_of(strategy)):
         return original(strategy, *args, **kwargs)
 
 

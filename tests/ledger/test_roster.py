@@ -1,0 +1,56 @@
+"""Ledgers are sorted into attempts without a common clock."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hangproof.ledger.roster import Seat, attempts, read_seat
+from hangproof.ledger.writer import Writer
+
+
+def seat(name, rank, size=2, folder="a", **facts):
+    return Seat(name, folder, rank, size, **facts)
+
+
+def names(seats):
+    return [sorted(seat.stem for seat in seating.values()) for seating in attempts(seats)]
+
+
+@given(st.integers(1, 4), st.integers(1, 4), st.booleans(), st.randoms())
+def test_restarts_are_told_apart_whatever_the_clocks_and_the_order_of_arrival(size, count, one_store, random):
+    clocks = {"a": random.randrange(10**6), "b": random.randrange(10**6)}
+    seats = []
+    for attempt in range(count):
+        for rank in random.sample(range(size), size):
+            folder, job = "ab"[rank % 2], "job" if one_store else f"job {attempt}"
+            ticket = len(seats) if one_store else len(seats) % size
+            opened = clocks[folder] + len(seats)
+            seats.append(seat(f"{attempt}/{rank}", rank, size, folder, job=job, ticket=ticket, opened=opened))
+    random.shuffle(seats)
+    assert names(seats) == [[f"{attempt}/{rank}" for rank in range(size)] for attempt in range(count)]
+
+
+def test_the_newest_process_with_a_ranks_variables_stands_in_until_one_joins():
+    seats = [
+        seat("joined", 0, job="job"),
+        seat("prepare", 1, stage="expected", opened=1),
+        seat("train", 1, stage="expected", opened=2),
+    ]
+    assert names(seats) == [["joined", "train"]]
+    assert names([*seats, seat("real", 1, job="job", ticket=2)]) == [["joined", "real"]]
+
+
+def test_a_launcher_that_has_rank_variables_itself_is_no_attempt():
+    workers = [seat(f"worker {rank}", rank, 4, job="job", restart=0) for rank in range(4)]
+    assert len(attempts([seat("agent", 0, stage="expected"), *workers])) == 1
+
+
+def test_a_worker_of_another_torchrun_does_not_fill_a_vacancy():
+    ours = seat("ours", 0, job="job", parent=10, only=True, restart=0)
+    theirs = seat("theirs", 1, stage="expected", parent=20, only=True, restart=0)
+    assert names([ours, theirs]) == [["ours"]]
+
+
+def test_a_header_that_makes_no_sense_gives_no_seat(tmp_path):
+    for name, header in {"far": (2, 2), "huge": (0, 10**9), "text": ("0", 2)}.items():
+        Writer(str(tmp_path / name), dict(zip(("rank", "world_size"), header, strict=True))).close()
+        assert read_seat(str(tmp_path / name), "a") is None
