@@ -75,7 +75,7 @@ def test_damaged_definitions_are_a_gap_not_a_crash(tmp_path, damage):
     with open(ledger.reader.stem + records.DEFINITIONS, "ab") as file:
         file.write(damage)
     assert ledger.read() == [1]
-    assert ledger.history.ranks[0].gap == "its ledger is damaged"
+    assert ledger.history.ranks[0].gap == "the ledger is damaged"
 
 
 def test_a_dump_lists_the_main_thread_first_with_paths_unescaped():

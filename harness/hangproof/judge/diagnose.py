@@ -19,7 +19,10 @@ from hangproof.model.wording import count_of, name_ranks, name_signal
 def diagnose(referee: Referee, ending: Ending, backend: str | None = None) -> Diagnosis:
     """`backend` is the one that the job was asked to use."""
     history = referee.history
-    gaps = [f"rank {log.rank} was not judged: {log.gap}" for log in history.ranks.values() if log.gap]
+    gaps = [
+        f"{name_ranks(rank for rank, log in history.ranks.items() if log.gap == gap)} could not be judged: {gap}"
+        for gap in dict.fromkeys(log.gap for log in history.ranks.values() if log.gap)
+    ]
     found = _interrupted(history, ending) or _failed(referee, ending, not gaps) or _finished(referee, backend)
     if history.absent and found.cause not in (Cause.MISSING_RECORD, Cause.RENDEZVOUS):
         gaps.append(f"there is no record of {stalls.missing(history)}")

@@ -119,7 +119,13 @@ def _hidden(blame: Blame) -> adapters.Hidden | None:
     stack = blame.callers.stack
     depth, by_line = paths.parting(stack, blame.others.stack or blame.callers.previous)
     in_user_code = depth < len(stack) and not stack[depth].library and (by_line or not blame.others.call)
-    entry = adapters.entry_point(stack, depth) if in_user_code and blame.cause != Cause.UNEVEN_STEPS else None
+    # Where a hook of the user's is the difference, name what the hook calls.
+    start = (
+        depth
+        if in_user_code
+        else next((i for i in range(depth + 1, len(stack)) if not stack[i].library), None)
+    )
+    entry = None if start is None or blame.cause == Cause.UNEVEN_STEPS else adapters.entry_point(stack, start)
     return entry or adapters.hidden_call(stack)
 
 

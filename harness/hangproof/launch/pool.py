@@ -81,9 +81,12 @@ class ForkServer:
         elif isinstance(message, protocol.Failed):
             raise HangproofError(f"cannot import {', '.join(self.modules)}: {message.reason}")
         elif message is None:
-            said = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").strip()[-500:]
-            raise HangproofError(f"the fork server died{f', saying: {said}' if said else ''}")
+            raise HangproofError(f"the fork server died{self.last_words()}")
         return message
+
+    def last_words(self) -> str:
+        said = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").strip()[-500:]
+        return f", saying: {said}" if said else ""
 
     def close(self) -> None:
         """The server takes its processes with it. If it was killed, they have to be found."""

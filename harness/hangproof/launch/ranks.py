@@ -12,6 +12,7 @@ from hangproof.launch import environment, pool, protocol, targets
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
 from hangproof.ledger.folder import RunFolder
+from hangproof.model.errors import HangproofError
 from hangproof.model.job import Job
 from hangproof.rank.main import Assignment, modules_in
 
@@ -23,6 +24,7 @@ class Ranks:
         self.forked = False
         self.hash_seeds: list[str] = []
         self.survivors: list[int] = []
+        self._store = 0
         self._job, self._folder = job, folder
         self._servers: list[ForkServer] = []
         self._output = OutputPump(echo)
@@ -38,7 +40,9 @@ class Ranks:
             ]
             if not self._warm_up(targets.modules_to_preload(job, reused), envs, signals):
                 return
-            self._servers[-1].request(protocol.StartStore(), [listener.fileno()])
+            store = self._servers[-1].request(protocol.StartStore(), [listener.fileno()])
+            assert isinstance(store, protocol.Started)
+            self._store = store.pid
         for rank, (server, env) in enumerate(zip(self._servers, envs, strict=True)):
             self.hash_seeds.append(server.hash_seed if self.forked else environment.hash_seed(env))
             if not self.forked:
@@ -62,6 +66,8 @@ class Ranks:
         for server in pool.readable(self._servers, seconds):
             server.receive()
         self._note_exits()
+        if self._servers and self._servers[-1].exits.get(self._store) == 1:
+            raise HangproofError(f"cannot host the job's store{self._servers[-1].last_words()}")
 
     def close(self) -> None:
         """Leave no process."""

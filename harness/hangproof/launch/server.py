@@ -199,6 +199,10 @@ def _host_store(listener: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(listener)) as bound:
         host, port = bound.getsockname()
-    store = TCPStore(host, port, None, True, timedelta(seconds=300), False, master_listen_fd=listener)
+    arguments = (host, port, None, True, timedelta(seconds=300), False)
+    try:
+        store = TCPStore(*arguments, master_listen_fd=listener)
+    except RuntimeError:  # older releases take a socket only for their first kind of server
+        store = TCPStore(*arguments, master_listen_fd=listener, use_libuv=False)
     while store:
         signal.pause()

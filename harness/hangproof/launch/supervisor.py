@@ -54,7 +54,7 @@ class Supervisor:
             died = (log.exit_code or 0) < 0 and rank in stems
             log.stacks = inspection.last_words(stems[rank]) if died else taken.get(rank, [])
             if log.gone and rank not in stems:
-                log.gap = "it wrote no ledger"
+                log.gap = "there is no ledger"
 
     def ask_to_stop(self, ending: Ending) -> None:
         """Give handlers their turn, as torchrun would. This goes on reading into the history."""

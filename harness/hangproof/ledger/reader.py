@@ -40,7 +40,7 @@ class Reader:
             try:
                 self._define(json.loads(line))
             except (ValueError, KeyError, TypeError, RecursionError):
-                self.gap = self.gap or "its ledger is damaged"
+                self.gap = self.gap or "the ledger is damaged"
 
     def read_into(self, history: History, log: RankLog, limit: int | None = None) -> None:
         """`limit` is the number of the last record to read."""
@@ -53,7 +53,7 @@ class Reader:
             try:
                 self._apply(record, history, log)
             except (KeyError, AttributeError, TypeError):
-                self.gap = self.gap or "its ledger is damaged"
+                self.gap = self.gap or "the ledger is damaged"
             self.position = record[0]
             log.progress += record[1] < records.CAUGHT  # a loop that only retries gets nowhere
         log.formed = self.formed

@@ -24,9 +24,7 @@ def parse_dump(text: str) -> list[Stack]:
 
 
 def _without_launcher(frames: list[Frame]) -> Stack:
-    start = next(
-        (i for i, f in enumerate(frames) if f.library not in ("hangproof", "generated")), len(frames)
-    )
+    start = next((i for i, f in enumerate(frames) if f.library not in ("hangproof", "generated")), 0)
     return tuple(frame for frame in frames[start:] if frame.library != "hangproof")
 
 

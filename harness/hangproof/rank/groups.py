@@ -149,7 +149,7 @@ def _take_seat(recorder: Recorder, rank: int, size: int) -> None:
     seat = recording.seat
     groups_of(recorder).alone_as = seat[0] if seat and size == 1 else None
     if size != 1 and (rank, size) != seat:
-        reason = f"it joined a group as rank {rank} of {size}, not with the rank that it was started with"
+        reason = f"a group was joined as rank {rank} of {size}, which is not what the environment says"
         recorder.writer.define("gap", reason=reason)
 
 
