@@ -54,16 +54,12 @@ def run_job(
     with signals.deferred() as received:
         try:
             with contextlib.closing(ranks):
-                archive.describe(folder, world_size=job.nproc, backend=job.backend)
                 ranks.start(reused, received)
-                start = "fork" if ranks.forked else "spawn"
-                archive.describe(
-                    folder,
-                    world_size=job.nproc,
-                    backend=job.backend,
-                    start=start,
-                    hash_seeds=ranks.hash_seeds,
-                )
+                with _kept_if_possible():
+                    start, seeds = "fork" if ranks.forked else "spawn", ranks.hash_seeds
+                    archive.describe(
+                        folder, world_size=job.nproc, backend=job.backend, start=start, hash_seeds=seeds
+                    )
                 supervisor = Supervisor(ranks, record, received)
                 ending = supervisor.watch(job.limits)
                 supervisor.take_stacks(ending)

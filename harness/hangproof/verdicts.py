@@ -15,7 +15,8 @@ from hangproof.ledger.census import Census
 from hangproof.ledger.folder import REPORT
 from hangproof.model.diagnosis import Diagnosis, Ending
 from hangproof.model.history import History
-from hangproof.model.verdict import Site, Verdict
+from hangproof.model.verdict import Cause, Outcome, Site, Verdict
+from hangproof.model.wording import count_of
 from hangproof.report.table import divergence_json
 from hangproof.report.text import TextReport
 
@@ -42,6 +43,13 @@ def conclude_watch(
     decisive = max(endings, key=lambda ending: (_WEIGHT.index(ending.reason), bool(ending.status)))
     cut_off = len(census.nodes) > 1 and decisive.reason not in ("exited", "unknown")
     history, diagnosis = attempts.decide(referees, decisive, backend, cut_off)
+    if census.unreadable and diagnosis.cause == Cause.NO_PROCESS_GROUP:
+        summary = (
+            f"nothing failed, but {count_of(len(census.unreadable), 'ledger')} could not be written or read"
+        )
+        diagnosis = Diagnosis(
+            Outcome.INCONCLUSIVE, Cause.MISSING_RECORD, False, summary, fix="is the disk full?"
+        )
     return _write_up(history, replace(diagnosis, notes=(*diagnosis.notes, *notes)), run_dir)
 
 

@@ -187,3 +187,12 @@ def test_a_ledger_that_cannot_be_opened_harms_nothing(watch, tmp_path, capfd):
         "missing-record",
         "nothing failed, but there is no record of rank 1",
     )
+
+
+def test_a_disk_that_is_full_from_the_start_is_named(watch, tmp_path):
+    launch = by_shell(write_job(tmp_path, "dist.all_reduce(x)\nassert x[0] == 2\n"))
+    verdict = watch([*launch[:2], f"ulimit -f 0; {launch[2]}"])
+    assert (verdict.cause, verdict.summary) == (
+        "missing-record",
+        "nothing failed, but 2 ledgers could not be written or read",
+    )

@@ -53,8 +53,6 @@ class Supervisor:
         for rank, log in self._record.history.ranks.items():
             died = (log.exit_code or 0) < 0 and rank in stems
             log.stacks = inspection.last_words(stems[rank]) if died else taken.get(rank, [])
-            if log.gone and rank not in stems:
-                log.gap = "there is no ledger"
 
     def ask_to_stop(self, ending: Ending) -> None:
         """Give handlers their turn, as torchrun would. This goes on reading into the history."""
@@ -80,6 +78,7 @@ class Supervisor:
         for rank, code in exit_codes.items():  # those without a ledger, too
             log = self._record.history.ranks[rank]
             log.exit_code, log.gone = code, True
+            log.gap = log.gap if rank in self._record.seating else "there is no ledger"
 
     def _living(self) -> dict[int, int]:
         return {rank: pid for rank, pid in self._ranks.pids.items() if rank not in self._ranks.exit_codes}

@@ -19,6 +19,7 @@ class Census:
         self.nodes: dict[str, NodeState] = {}  # by folder
         self.seats: dict[str, Seat] = {}  # by stem
         self.attempts: list[Attempt] = []
+        self.unreadable: set[str] = set()  # ledgers without a header, as a full disk leaves them
         self._settled: set[str] = set()  # ledgers whose seats cannot change any more
 
     def discover(self, folder: RunFolder, is_gone: Callable[[Seat], bool]) -> None:
@@ -27,7 +28,9 @@ class Census:
             if stem not in self._settled:
                 known = self.seats.get(stem)
                 was_gone = known is not None and is_gone(known)
+                self.unreadable.add(stem)
                 if seat := roster.read_seat(stem, str(folder.path)):
+                    self.unreadable.remove(stem)
                     changed |= seat != known
                     self.seats[stem] = seat
                     if was_gone or seat.stage == "joined":

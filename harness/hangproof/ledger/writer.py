@@ -27,10 +27,10 @@ class Writer:
         self._reserved = 0
         self._definition_ids = itertools.count(1)
         self._definition_bytes = 0
+        self._definitions = os.open(stem + records.DEFINITIONS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._fd = os.open(stem + records.RECORDS, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         os.ftruncate(self._fd, CAPACITY * _SIZE)
         self._ring = mmap.mmap(self._fd, CAPACITY * _SIZE)
-        self._definitions = os.open(stem + records.DEFINITIONS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self.define("process", **header)
 
     @property
