@@ -36,7 +36,12 @@ def conclude_watch(
     notes: Sequence[str] = (),
 ) -> Verdict:
     """Over every attempt and node. Each node, and `explain`, comes to the same verdict from the same folders."""
-    endings = [ending, *(node.ending for node in census.nodes.values() if node.ending)]
+    last = [attempt for attempt in census.attempts if referees and attempt.history is referees[-1].history]
+    stayed = {seat.folder for attempt in last for seat in attempt.seating.values()} or census.nodes
+    endings = [
+        ending,
+        *(node.ending for name, node in census.nodes.items() if node.ending and name in stayed),
+    ]
     referees = referees or [Referee(History({}, census.sources))]
     for referee in referees:
         referee.history.bystanders = [stack for node in census.nodes.values() for stack in node.bystanders]

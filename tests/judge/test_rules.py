@@ -113,3 +113,14 @@ def test_ranks_that_are_present_can_prove_a_hang_without_those_that_are_not():
     leave(history, 1)
     found = diagnose(Referee(history), Ending("proof"))
     assert (found.certain, found.culprits, found.notes) == (True, (1,), ("there is no record of rank 2",))
+
+
+def test_a_history_stays_bounded_when_the_job_goes_on_after_a_mismatch():
+    history = new_history(2)
+    referee = Referee(history)
+    for step in range(5 * KEPT_CALLS):
+        for rank in (0, 1):
+            call(history, rank, "all_reduce", PAIR, dtype="int32" if (rank, step) == (1, 3) else "float32")
+        if step % 1000 == 999:
+            assert [mismatch.one.index for mismatch in referee.mismatches()] == [3]
+    assert len(history.slots[PAIR]) <= 2 * KEPT_CALLS + 1000

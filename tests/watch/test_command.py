@@ -196,3 +196,23 @@ def test_a_disk_that_is_full_from_the_start_is_named(watch, tmp_path):
         "missing-record",
         "nothing failed, but 2 ledgers could not be written or read",
     )
+
+
+def test_a_crash_that_no_launcher_acts_on_ends_the_job(watch, tmp_path, monkeypatch):
+    monkeypatch.setattr(watcher, "_FOR_THE_LAUNCHER", 0.5)
+    body = """
+    dist.barrier()
+    if rank:
+        os.fork() or time.sleep(999)  # the child keeps the sockets open, so gloo notices nothing
+        os._exit(3)
+    dist.barrier()
+    """
+    verdict = watch(by_shell(write_job(tmp_path, body)))
+    assert (verdict.summary, verdict.exit_codes) == ("rank 1 exited with status 3", [None, 3])
+
+
+def test_a_program_left_in_the_background_is_not_waited_for(watch, tmp_path, monkeypatch):
+    monkeypatch.setattr(watcher, "_FOR_RANKS_TO_JOIN", 0.5)
+    server = f"{sys.executable} -c 'import time; time.sleep(999)' & sleep 1"
+    verdict = watch(["sh", "-c", server], env={"SLURM_PROCID": "0", "SLURM_NTASKS": "1"})
+    assert verdict.cause == "no-process-group", verdict.report

@@ -71,7 +71,9 @@ def is_unnoticed(judged: Judged) -> bool:
 def _choose(judged: list[Judged], ending: Ending) -> Judged:
     if ending.reason != "exited":
         running = [entry for entry in judged if is_running(entry.history)] or judged
-        return max(reversed(running), key=lambda entry: entry.diagnosis.certain)
+        return max(
+            reversed(running), key=lambda entry: (entry.diagnosis.certain, any(entry.history.open_waits()))
+        )
     failed = [
         entry for entry in judged if entry.diagnosis.outcome not in (Outcome.PASS, Outcome.INCONCLUSIVE)
     ]

@@ -7,6 +7,8 @@ from hangproof.judge.matching import Mismatch, is_settled, mismatch_in
 from hangproof.model.history import KEPT_CALLS, Call, History
 from hangproof.model.operations import Group
 
+_AROUND = 256
+
 
 class Referee:
     def __init__(self, history: History) -> None:
@@ -51,6 +53,13 @@ class Referee:
         if mismatch is None and len(slots) > 2 * KEPT_CALLS and checked - min(slots) > 1.5 * KEPT_CALLS:
             self._look_for_swap(group, checked - min(slots) - KEPT_CALLS)
             history.slots[group] = {i: calls for i, calls in slots.items() if i >= checked - KEPT_CALLS}
+        elif mismatch and len(slots) > 2 * KEPT_CALLS:  # a watched job may go on after it
+            newest = max(slots)
+            history.slots[group] = {
+                i: calls
+                for i, calls in slots.items()
+                if -KEPT_CALLS <= i - index <= _AROUND or newest - i <= _AROUND
+            }
         return mismatch
 
     def _look_for_swap(self, group: Group, length: int) -> None:

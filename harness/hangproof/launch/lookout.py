@@ -47,7 +47,9 @@ class Lookout:
     @property
     def current(self) -> Attempt | None:
         running = [attempt for attempt in self._referees if attempts.is_running(attempt.history)]
-        return next(reversed(running or self._referees), None)
+        # A rank may keep a helper with a group of its own, such as an inference server, idle beside it.
+        waiting = [attempt for attempt in running if any(attempt.history.open_waits())]
+        return next(reversed(waiting or running or self._referees), None)
 
     def living(self) -> dict[str, int]:
         """The pid of each of this node's running ranks, by stem."""

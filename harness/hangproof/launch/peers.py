@@ -60,10 +60,9 @@ class Peers:
         return not self._census.nodes[name].ending and now - self._heard[name][1] > SILENT_SECONDS
 
     def refresh(self, own: NodeState, searching: bool, now: float) -> None:
-        others = [other for other in self._folder.siblings() if str(other.path) not in self._strangers]
-        for other in others if searching else list(self._linked.values()):
-            name, state = str(other.path), _load(other)
-            if state is None:
+        for other in self._folder.siblings() if searching else list(self._linked.values()):
+            name = str(other.path)
+            if name in self._strangers or (state := _load(other)) is None:
                 continue
             first = name not in self._heard
             beating = not first and self._heard[name][0] != state.beats

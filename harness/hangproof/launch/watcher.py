@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 import weakref
@@ -21,6 +22,7 @@ from hangproof.model.job import DEFAULT_STALL, WatchedJob
 
 _FOR_PEERS = 3.0  # to show their stacks, or to be found
 _FOR_STRAGGLERS = 1.0  # a script may exit before the ranks that it put in the background have started
+_FOR_RANKS_TO_JOIN = 30.0
 _FOR_THE_LAUNCHER = 10.0  # to act on a failed rank. Lightning's looks every 5 s
 _IDLE_AFTER_SIGTERM = 30.0  # as long as torchrun gives its workers
 
@@ -38,7 +40,7 @@ class Watcher:
         stall = StallClock(job.stall or DEFAULT_STALL, lookout.busy_ranks, lookout.sample)
         started = now = time.monotonic()
         standing: Ending | None = None
-        reported_at, timed_out = None, False
+        attempt, reported_at, timed_out = None, 0.0, False
         while not self._signals:
             self._command.wait(poll_seconds(now - started, time.monotonic() - now))
             lookout.refresh(now := time.monotonic())
@@ -46,7 +48,10 @@ class Watcher:
                 break
             found = self._ended_elsewhere() or self._proven(now) or self._exited(now)
             stalled = self._has_stalled(stall, now)
-            if standing and standing.reason == "stall" and stall.moved_at != reported_at:
+            if standing and (
+                lookout.current is not attempt
+                or (standing.reason == "stall" and stall.moved_at != reported_at)
+            ):
                 standing = None
             if not found and stalled:
                 found = Ending("stall", stall.limit)
@@ -57,7 +62,8 @@ class Watcher:
                 if not job.report_only:
                     return found
             if found and (standing is None or (found.reason == "proof" != standing.reason)):
-                standing, reported_at = None if found.reason == "timeout" else found, stall.moved_at
+                standing = None if found.reason == "timeout" else found
+                attempt, reported_at = lookout.current, stall.moved_at
                 lookout.take_stacks(children=found.reason != "proof")
                 lookout.wait_for_peers(_FOR_PEERS, ended=False)
                 report(found)
@@ -142,8 +148,11 @@ class Watcher:
             return None
         self._exited_at = self._exited_at or now
         waited, history = now - self._exited_at, self._history()
-        if lookout.living():
-            waits = status == 0 or self._job.report_only or waited < _FOR_STRAGGLERS
+        if living := lookout.living():
+            # Any program that the script left running has the rank variables too.
+            joined = any(lookout.census.seats[stem].stage != "expected" for stem in living)
+            patience = math.inf if joined else _FOR_RANKS_TO_JOIN
+            waits = waited < (patience if status == 0 or self._job.report_only else _FOR_STRAGGLERS)
         elif lookout.spans_nodes():
             elsewhere = attempts.is_running(history) and bool(lookout.peers.listening(now))
             unfound = bool(history.absent) and any(log.formed for log in history.ranks.values())

@@ -61,7 +61,8 @@ def _shutting_down(original: Callable[[], None]) -> None:
     __tracebackhide__ = True
     if recorder := recording.active:
         length, definition, status = _asked_to_exit
-        if error := getattr(sys, "last_value", None):
+        error = getattr(sys, "last_value", None)
+        if error and error.__traceback__ and not error.__traceback__.tb_frame.f_back:  # pytest sets it too
             recorder.failed(error)
             status = 1
         elif definition and length == recorder.writer.length:
