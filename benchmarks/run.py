@@ -99,6 +99,25 @@ def recording_cost(scratch: Path) -> None:
                 )
 
 
+def hunt_rate(scratch: Path) -> None:
+    """Trials per second over a whole hunt, its start included, beside launches of the same job by torchrun."""
+    script, launches = JOBS / "training.py", []
+    for _ in range(ROUNDS):
+        start = time.monotonic()
+        subprocess.run(
+            [*TORCHRUN, "--nproc-per-node=2", script], cwd=scratch, check=True, capture_output=True
+        )
+        launches.append(time.monotonic() - start)
+    start = time.monotonic()
+    hangproof.hunt(script, seed=0, cwd=scratch, out=scratch / "runs")
+    trials = json.loads((scratch / "runs/report.json").read_text())["hunt"]["trials"]
+    rate, theirs = trials / (time.monotonic() - start), 1 / statistics.median(launches)
+    print("runs of a small DDP job per second")
+    print(f"  hangproof hunt         {rate:.2f} ({trials} trials)")
+    print(f"  torchrun               {theirs:.3f}, each taking", spread(launches, "s"))
+    print(f"  ratio                  {rate / theirs:.1f} (target: 15)")
+
+
 def long_job(scratch: Path) -> None:
     """Memory and disk under `hangproof watch`, early and late in two million collectives."""
     launch = f"{' '.join(TORCHRUN)} --nproc-per-node=2 {JOBS / 'long.py'} {LONG_CALLS} $SUPERVISOR"
@@ -114,6 +133,7 @@ BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "tests": further_tests,
     "verdict": verdict_delay,
     "recording": recording_cost,
+    "hunt": hunt_rate,
     "long": long_job,
 }
 

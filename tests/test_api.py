@@ -24,15 +24,19 @@ def test_the_public_api_is_pinned():
         "Site",
         "UsageError",
         "Verdict",
+        "hunt",
         "run",
         "watch",
     ]
     assert all(getattr(hangproof, name) for name in hangproof.__all__)
     assert " ".join(inspect.signature(hangproof.run).parameters) == (
-        "target nproc args backend start timeout stall env cwd out expect check"
+        "target nproc args backend start timeout stall env cwd out expect check faults"
     )
     assert " ".join(inspect.signature(hangproof.watch).parameters) == (
-        "command backend timeout stall env cwd out expect check"
+        "command backend timeout stall env cwd out expect check faults"
+    )
+    assert " ".join(inspect.signature(hangproof.hunt).parameters) == (
+        "target nproc args budget seed kinds backend start timeout stall env cwd out expect check"
     )
     assert " ".join(field.name for field in dataclasses.fields(hangproof.Verdict)) == (
         "outcome cause certain culprit_ranks sites summary world_size backend collectives exit_codes "

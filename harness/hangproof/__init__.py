@@ -1,6 +1,6 @@
 """Names the rank and the line that hang a multi-process PyTorch job.
 
-This module is the whole public API. It loads lazily, as pytest imports it in every project.
+This module and `hangproof.strategies` are the whole public API. It loads lazily, as pytest imports it in every project.
 PYTEST_DONT_REWRITE: a rank has imported it before pytest starts.
 """
 
@@ -10,12 +10,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hangproof.api import run, watch
+    from hangproof.api import hunt, run, watch
     from hangproof.model.errors import HangproofError, JobFailed, UsageError
     from hangproof.model.verdict import Site, Verdict
     from hangproof.plugin.fixtures import DistEnv
 
-__all__ = ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verdict", "run", "watch"]
+__all__ = ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verdict", "hunt", "run", "watch"]
 
 _HOMES = {
     "DistEnv": "plugin.fixtures",
@@ -24,6 +24,7 @@ _HOMES = {
     "Site": "model.verdict",
     "UsageError": "model.errors",
     "Verdict": "model.verdict",
+    "hunt": "api",
     "run": "api",
     "watch": "api",
 }

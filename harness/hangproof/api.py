@@ -1,4 +1,4 @@
-"""`hangproof.run` and `hangproof.watch`."""
+"""`hangproof.run`, `hangproof.watch` and `hangproof.hunt`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from hangproof import flow
 from hangproof.launch.targets import FRAMEWORKS
 from hangproof.model.errors import JobFailed, UsageError
+from hangproof.model.faults import parse_all
 from hangproof.model.job import (
     DEFAULT_STALL,
     DEFAULT_TIMEOUT,
@@ -43,6 +45,7 @@ def run(
     out: StrPath | None = None,
     expect: str | None = None,
     check: bool = True,
+    faults: Sequence[str] = (),
 ) -> Verdict:
     """Run a script, or a module-level function, in `nproc` new processes, and judge the job.
 
@@ -51,15 +54,8 @@ def run(
     """
     __tracebackhide__ = True
     check_expect(expect)
-    job = Job(
-        _target(target, args),
-        nproc,
-        backend,
-        start,
-        Limits(timeout, stall),
-        _environment(env),
-        Path.cwd() / (cwd or ""),
-    )
+    job = describe_job(target, nproc, args, backend, start, env, cwd)
+    job = replace(job, limits=Limits(timeout, stall), faults=parse_all(faults, nproc))
     return checked(flow.run_job(job, Path(out) if out else None, home=Path.cwd()), expect, check)
 
 
@@ -74,6 +70,7 @@ def watch(
     out: StrPath | None = None,
     expect: str | None = None,
     check: bool = True,
+    faults: Sequence[str] = (),
 ) -> Verdict:
     """Run a command, such as torchrun, and judge the ranks that it starts. It raises as `run` does.
 
@@ -89,8 +86,56 @@ def watch(
     if any("\0" in word for word in words):
         raise UsageError(f"the command has a null character in it: {command!r}")
     job = WatchedJob(words, backend, timeout, stall, env=_environment(env), cwd=Path.cwd() / (cwd or ""))
+    job = replace(job, faults=parse_all(faults))
     result = flow.watch_job(job, Path(out) if out else None, home=Path.cwd(), echo=True, announce=_if_running)
     return checked(result, expect, check)
+
+
+def hunt(
+    target: StrPath | Callable[..., object],
+    nproc: int = 2,
+    *,
+    args: Sequence[Any] = (),
+    budget: float = 60.0,
+    seed: int | None = None,
+    kinds: Sequence[str] = (),
+    backend: str | None = None,
+    start: str | None = None,
+    timeout: float | None = None,
+    stall: float | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: StrPath | None = None,
+    out: StrPath | None = None,
+    expect: str | None = None,
+    check: bool = True,
+) -> Verdict:
+    """Search for `budget` seconds for a fault that makes the job hang. It raises as `run` does.
+
+    The verdict is that of the smallest finding, with its faults, or a pass if there is none.
+    """
+    __tracebackhide__ = True
+    from hangproof.hunting import hunt as hunting  # Hypothesis is slow to import
+
+    check_expect(expect)
+    job, plan = (
+        describe_job(target, nproc, args, backend, start, env, cwd),
+        hunting.Plan(budget, seed, kinds, timeout, stall),
+    )
+    return checked(hunting.hunt(job, plan, Path(out) if out else None, Path.cwd()), expect, check)
+
+
+def describe_job(
+    target: object,
+    nproc: int,
+    args: object,
+    backend: str | None = None,
+    start: str | None = None,
+    env: Mapping[str, str] | None = None,
+    cwd: StrPath | None = None,
+) -> Job:
+    return Job(
+        _target(target, args), nproc, backend, start, env=_environment(env), cwd=Path.cwd() / (cwd or "")
+    )
 
 
 def _if_running(verdict: Verdict) -> None:
@@ -111,6 +156,8 @@ def checked(result: flow.Result, expect: str | None, check: bool) -> Verdict:
 def unexpected(verdict: Verdict, expect: str | None) -> str:
     if expect is None:
         return verdict.report
+    if expect in (verdict.outcome, verdict.cause):
+        return f"got {expect} as expected, but a fault never fired\n{verdict.report}"
     got = f"{verdict.outcome} ({verdict.cause})" if verdict.cause else verdict.outcome
     return f"expected {expect}, but got {got}\n{verdict.report}"
 

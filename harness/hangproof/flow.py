@@ -23,6 +23,7 @@ from hangproof.ledger.node import NodeState
 from hangproof.ledger.run import RunRecord
 from hangproof.model.diagnosis import Ending
 from hangproof.model.errors import HangproofError, UsageError
+from hangproof.model.history import History
 from hangproof.model.job import Job, WatchedJob
 from hangproof.model.verdict import Verdict, as_json
 from hangproof.rank import main as rank_main
@@ -36,6 +37,7 @@ class Result(NamedTuple):
     signal: int  # the signal that interrupted the supervisor, or 0
     rank_signal: int = 0  # one that made a rank exit early
     status: int | None = None  # of a watched command that exited by itself
+    attempts: Sequence[History] = ()
 
 
 def run_job(
@@ -55,19 +57,17 @@ def run_job(
         try:
             with contextlib.closing(ranks):
                 ranks.start(reused, received)
-                with _kept_if_possible():
+                with kept_if_possible():
                     start, seeds = "fork" if ranks.forked else "spawn", ranks.hash_seeds
-                    archive.describe(
-                        folder, world_size=job.nproc, backend=job.backend, start=start, hash_seeds=seeds
-                    )
+                    archive.describe(folder, job, world_size=job.nproc, start=start, hash_seeds=seeds)
                 supervisor = Supervisor(ranks, record, received)
                 ending = supervisor.watch(job.limits)
                 supervisor.take_stacks(ending)
-                verdict = conclude(supervisor.referee, ending, job.backend, folder.path)
+                verdict = conclude(supervisor.referee, ending, job.backend, folder.path, job.faults)
                 rank_signal = next(
                     (log.signals[0] for log in record.history.ranks.values() if log.signals), 0
                 )
-                with _kept_if_possible():
+                with kept_if_possible():
                     NodeState(record.fates(folder), ending, sources=record.sources.as_json()).save(folder)
                 supervisor.ask_to_stop(ending)
         except OSError as error:
@@ -76,7 +76,7 @@ def run_job(
         for seat in () if ranks.survivors else record.seating.values():
             archive.shrink(seat.stem)
         _publish(verdict, folder, announce, ranks.survivors)
-    return Result(verdict, received[0] if received else 0, rank_signal)
+    return Result(verdict, received[0] if received else 0, rank_signal, attempts=[record.history])
 
 
 def watch_job(
@@ -89,8 +89,7 @@ def watch_job(
     stands_for_command: bool = False,
 ) -> Result:
     """`announce` also gets findings that leave the job running. With `stands_for_command`, our signals are its."""
-    _refuse_in_a_rank()
-    commands.check(job)
+    check(job)
     folder = RunFolder.create(out, home or job.cwd)
     command = Command(job, folder, echo)
     lookout = Lookout(command, folder)
@@ -101,7 +100,9 @@ def watch_job(
         notes += tuple(
             f"the node that writes {name} has gone silent, so its record may be stale" for name in silent
         )
-        return conclude_watch(lookout.census, lookout.referees, ending, job.backend, folder.path, notes)
+        return conclude_watch(
+            lookout.census, lookout.referees, ending, job.backend, folder.path, job.faults, notes
+        )
 
     def report(ending: Ending) -> None:
         _publish(judge(ending, LEFT_RUNNING), folder, announce)
@@ -111,8 +112,8 @@ def watch_job(
         watcher = Watcher(job, command, lookout, received)
         try:
             with contextlib.closing(command):
-                with _kept_if_possible():
-                    archive.describe(folder, backend=job.backend, start="watch")
+                with kept_if_possible():
+                    archive.describe(folder, job, start="watch")
                 command.start(received)
                 ending = watcher.watch(report)
                 watcher.freeze(ending)
@@ -126,7 +127,12 @@ def watch_job(
             raise HangproofError(f"cannot run the command: {error}") from None
         lookout.shrink()
         _publish(verdict, folder, (lambda _: None) if ending.signal else announce, command.survivors)
-    return Result(verdict, received[0] if received else 0, status=ending.status)
+    return Result(
+        verdict,
+        received[0] if received else 0,
+        status=ending.status,
+        attempts=[r.history for r in lookout.referees],
+    )
 
 
 def _publish(
@@ -134,29 +140,28 @@ def _publish(
 ) -> None:
     if survivors:
         print(f"hangproof: warning: could not kill the processes {survivors}", file=sys.stderr)
-    with _kept_if_possible():
+    with kept_if_possible():
         folder.write_report(as_json(verdict))
     announce(verdict)
 
 
-def _refuse_in_a_rank() -> None:
+def check(job: Job | WatchedJob) -> None:
     if rank_main.inside_rank:
         raise UsageError(
             "a rank cannot launch a job of its own. In a test, use the `watched` marker, or none; "
             'in a script, call hangproof under `if __name__ == "__main__":`'
         )
-
-
-def check(job: Job) -> None:
-    _refuse_in_a_rank()
+    if isinstance(job, WatchedJob):
+        return commands.check(job)
     targets.check(job)
     if job.backend == "nccl" and (shortfall := devices.nccl_shortfall(job.nproc, job.env)):
         raise UsageError(f"{shortfall}; gloo runs on CPU")
     environment.hash_seed(environment.for_rank(job, job.nproc - 1, 0, "", ""))
+    return None
 
 
 @contextlib.contextmanager
-def _kept_if_possible() -> Iterator[None]:
+def kept_if_possible() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -15,6 +15,7 @@ from hangproof.ledger.node import Fate, NodeState
 from hangproof.ledger.roster import Seat
 from hangproof.model.diagnosis import Ending
 from hangproof.model.errors import HangproofError, UsageError
+from hangproof.model.faults import Fault, parse_all
 from hangproof.model.verdict import Verdict
 from hangproof.verdicts import conclude_watch
 
@@ -24,9 +25,9 @@ def explain(paths: Sequence[Path], out: Path | None = None) -> Verdict:
     folders = list(
         {os.path.realpath(f.path): f for path in paths for f in _nodes_in(path.absolute())}.values()
     )
-    census, backend = Census(), None
+    census = Census()
+    backend, faults = max(map(_asked_for, folders), key=lambda asked: (len(asked[1]), asked[0] or ""))
     for folder in folders:
-        backend = _backend_asked_for(folder) or backend
         state = census.nodes[str(folder.path)] = NodeState.load(folder) or NodeState()
         try:
             census.sources.add(state.sources)
@@ -45,7 +46,7 @@ def explain(paths: Sequence[Path], out: Path | None = None) -> Verdict:
     for attempt in attempts:
         attempt.read(fate_of)
     referees = [Referee(attempt.history) for attempt in attempts]
-    return conclude_watch(census, referees, Ending("unknown"), backend, out or folders[0].path)
+    return conclude_watch(census, referees, Ending("unknown"), backend, out or folders[0].path, faults)
 
 
 def _nodes_in(path: Path) -> list[RunFolder]:
@@ -73,18 +74,18 @@ def _is_peer(own: NodeState, other: RunFolder) -> bool:
     return other.path.name in own.peers
 
 
-def _backend_asked_for(folder: RunFolder) -> str | None:
+def _asked_for(folder: RunFolder) -> tuple[str | None, tuple[Fault, ...]]:
     path = folder.path / RUN
     try:
         described = json.loads(path.read_bytes())
         stored_format, backend = described["format"], described["backend"]
     except FileNotFoundError:  # the disk was full
-        return None
+        return None, ()
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise HangproofError(f"{path} is damaged") from None
     if stored_format != records.FORMAT:
         raise HangproofError(f"{path} has format {stored_format}; this hangproof reads {records.FORMAT}")
-    return backend and str(backend)
+    return backend and str(backend), parse_all(described.get("faults", ()))
 
 
 def _check_one_job(census: Census) -> None:

@@ -6,14 +6,16 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from hangproof import adapters
-from hangproof.judge import attempts
+from hangproof.judge import attempts, injected
 from hangproof.judge.diagnose import diagnose, observed_backends
 from hangproof.judge.referee import Referee
 from hangproof.ledger.census import Census
 from hangproof.ledger.folder import REPORT
-from hangproof.model.diagnosis import Diagnosis, Ending
+from hangproof.model.diagnosis import Diagnosis, Ending, Injection
+from hangproof.model.faults import Fault
 from hangproof.model.history import History
 from hangproof.model.verdict import Cause, Outcome, Site, Verdict
 from hangproof.model.wording import count_of
@@ -23,8 +25,13 @@ from hangproof.report.text import TextReport
 _WEIGHT = ("unknown", "exited", "signal", "timeout", "stall", "proof")
 
 
-def conclude(referee: Referee, ending: Ending, backend: str | None, run_dir: Path) -> Verdict:
-    return _write_up(referee.history, diagnose(referee, ending, backend), run_dir)
+def conclude(
+    referee: Referee, ending: Ending, backend: str | None, run_dir: Path, faults: Sequence[Fault] = ()
+) -> Verdict:
+    history = referee.history
+    return _write_up(
+        history, injected.account(diagnose(referee, ending, backend), faults, history, [history]), run_dir
+    )
 
 
 def conclude_watch(
@@ -33,6 +40,7 @@ def conclude_watch(
     ending: Ending,
     backend: str | None,
     run_dir: Path,
+    faults: Sequence[Fault],
     notes: Sequence[str] = (),
 ) -> Verdict:
     """Over every attempt and node. Each node, and `explain`, comes to the same verdict from the same folders."""
@@ -55,6 +63,7 @@ def conclude_watch(
         diagnosis = Diagnosis(
             Outcome.INCONCLUSIVE, Cause.MISSING_RECORD, False, summary, fix="is the disk full?"
         )
+    diagnosis = injected.account(diagnosis, faults, history, [referee.history for referee in referees])
     return _write_up(history, replace(diagnosis, notes=(*diagnosis.notes, *notes)), run_dir)
 
 
@@ -80,7 +89,17 @@ def _write_up(history: History, diagnosis: Diagnosis, run_dir: Path) -> Verdict:
         notes=list(diagnosis.notes),
         report=TextReport(history, _cwd(), adapters.own_doing).render(diagnosis, str(run_dir / REPORT)),
         run_dir=str(run_dir),
+        faults=[_fault_json(injection) for injection in diagnosis.injections],
     )
+
+
+def _fault_json(injection: Injection) -> dict[str, Any]:
+    frames = [(firing, firing.site.user_frame) for firing in injection.firings]
+    places = [
+        {"rank": firing.rank, "file": frame and frame.file, "line": frame and frame.line, "step": firing.step}
+        for firing, frame in frames
+    ]
+    return {"spec": injection.spec, "fired": bool(places), "at": places}
 
 
 def _cwd() -> str:

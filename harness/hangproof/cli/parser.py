@@ -7,7 +7,7 @@ import importlib.metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hangproof.cli import explain, repros, run, watch
+from hangproof.cli import explain, hunt, repros, run, watch
 from hangproof.model.errors import UsageError
 from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT
 
@@ -35,6 +35,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     _add_launch_options(launch)
     _add_limits(launch, timeout=None)
+    _add_faults(launch)
     launch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, not a script")
     launch.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT")
     launch.set_defaults(command=run.run)
@@ -57,10 +58,43 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     add("--report-only", action="store_true", help="never end the job, whatever is found")
     _add_out(watching)
+    _add_faults(watching)
     add("-n", dest="nproc", help=argparse.SUPPRESS)
     add("--start", help=argparse.SUPPRESS)
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     watching.set_defaults(command=watch.watch)
+
+    hunting = commands.add_parser(
+        "hunt",
+        help="search for a fault that makes a passing job hang",
+        usage="hangproof hunt [OPTIONS] (SCRIPT [ARGS...] | -m MODULE [ARGS...] | -- COMMAND...)",
+        description="Run a job again and again, each time with one of the disturbances that real clusters and "
+        "real data produce, until it hangs. Its writes go to a scratch folder.",
+    )
+    add = hunting.add_argument
+    add("--budget", type=float, default=60.0, metavar="SECONDS", help="how long to search (default: 60)")
+    add("--seed", type=int, metavar="S", help="repeat an earlier hunt")
+    add(
+        "--kind",
+        dest="kinds",
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="try only this kind; may be repeated",
+    )
+    _add_launch_options(hunting)
+    add(
+        "--timeout",
+        type=float,
+        metavar="S",
+        help="for each trial (default: from the length of the clean run)",
+    )
+    add("--stall", type=float, metavar="S", help="for each trial (default: from the length of the clean run)")
+    _add_out(hunting)
+    _add_faults(hunting, "try this fault first")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, not a script")
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT")
+    hunting.set_defaults(command=hunt.hunt)
 
     explaining = commands.add_parser(
         "explain",
@@ -91,7 +125,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def _split_at_module(argv: list[str]) -> tuple[list[str], list[str]]:
     """argparse would take a `--` among a module's own arguments for ours."""
-    if argv[:1] == ["run"] and "-m" in argv:
+    if argv[:1] in (["run"], ["hunt"]) and "-m" in argv:
         end = argv.index("-m") + 2
         return argv[:end], argv[end:]
     return argv, []
@@ -129,6 +163,13 @@ def _add_limits(parser: argparse.ArgumentParser, timeout: float | None) -> None:
 def _add_backend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend", metavar="gloo|nccl", help="passed on as HANGPROOF_BACKEND; using another is inconclusive"
+    )
+
+
+def _add_faults(parser: argparse.ArgumentParser, purpose: str = "inject a fault") -> None:
+    example = "as in kill:rank=1,op=all_reduce,nth=3; may be repeated"
+    parser.add_argument(
+        "--fault", dest="faults", action="append", default=[], metavar="SPEC", help=f"{purpose}, {example}"
     )
 
 

@@ -6,17 +6,23 @@ import argparse
 import contextlib
 import signal
 import sys
+from dataclasses import replace
 
 from hangproof import flow
 from hangproof.model.errors import UsageError
-from hangproof.model.job import Job, Limits, Module, Script
+from hangproof.model.faults import parse_all
+from hangproof.model.job import DEFAULT_STALL, Job, Limits, Module, Script
 from hangproof.model.verdict import Outcome, Verdict
 
 
 def run(options: argparse.Namespace) -> int:
-    limits = Limits(options.timeout, options.stall)
+    return exit_status(flow.run_job(job_of(options), options.out, reused=False, announce=announce))
+
+
+def job_of(options: argparse.Namespace) -> Job:
+    limits = Limits(options.timeout, DEFAULT_STALL if options.stall is None else options.stall)
     job = Job(_target(options), options.nproc, options.backend, options.start, limits)
-    return exit_status(flow.run_job(job, options.out, reused=False, announce=announce))
+    return replace(job, faults=parse_all(options.faults, job.nproc))
 
 
 def announce(verdict: Verdict) -> None:

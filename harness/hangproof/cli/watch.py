@@ -7,6 +7,7 @@ import argparse
 from hangproof import flow
 from hangproof.cli.run import announce, exit_status
 from hangproof.model.errors import UsageError
+from hangproof.model.faults import parse_all
 from hangproof.model.job import WatchedJob
 from hangproof.model.verdict import Cause, Outcome
 
@@ -17,7 +18,14 @@ def watch(options: argparse.Namespace) -> int:
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise UsageError("name a command, as in `hangproof watch -- torchrun --nproc-per-node 2 train.py`")
-    job = WatchedJob(tuple(words), options.backend, options.timeout, options.stall, options.report_only)
+    job = WatchedJob(
+        tuple(words),
+        options.backend,
+        options.timeout,
+        options.stall,
+        options.report_only,
+        faults=parse_all(options.faults),
+    )
     result = flow.watch_job(job, options.out, announce=announce, stands_for_command=True)
     verdict, status = result.verdict, result.status
     if result.signal or status is None or verdict.outcome in (Outcome.HANG, Outcome.DESYNC):
@@ -25,5 +33,9 @@ def watch(options: argparse.Namespace) -> int:
     # Scripts around a launcher rely on its status, to requeue a job for instance.
     if status:
         return 128 - status if status < 0 else status
-    found = verdict.outcome != Outcome.INCONCLUSIVE or verdict.cause == Cause.WRONG_BACKEND
+    found = (
+        verdict.outcome != Outcome.INCONCLUSIVE
+        or verdict.cause == Cause.WRONG_BACKEND
+        or not all(fault["fired"] for fault in verdict.faults)
+    )
     return exit_status(result) if found else 0

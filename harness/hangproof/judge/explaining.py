@@ -11,7 +11,7 @@ from hangproof.judge.blame import Blame, Camp
 from hangproof.judge.matching import difference
 from hangproof.model.diagnosis import Diagnosis, Place, Slot
 from hangproof.model.frames import Frame, innermost_user_frame, user_frames
-from hangproof.model.history import Call, CallSite
+from hangproof.model.history import Call, CallSite, Firing
 from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN, Raised
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.model.wording import count_of, name_ranks
@@ -79,7 +79,7 @@ def places_of(candidates: Iterable[tuple[int, Frame | None]]) -> tuple[Place, ..
     return tuple(places.values())[:3]
 
 
-def moment(call: Call) -> str:
+def moment(call: Call | Firing) -> str:
     parts = [f"in epoch {call.epoch}"] if call.epoch != UNKNOWN else []
     parts += [f"after {count_of(call.step, 'optimizer step')}"] if call.step else []
     return "".join(f", {part}" for part in parts)

@@ -96,7 +96,7 @@ class StallClock:
         self._idle += min(now - self._now, self._interval) if self._now is not None else 0.0
         self._now = now
         marks = (elsewhere, *((log.progress, log.gone) for log in history.ranks.values()))
-        if marks != self._marks:
+        if marks != self._marks or any(log.paused and not log.gone for log in history.ranks.values()):
             self._marks, self._idle, self._looked, self._spinning = marks, 0.0, now, None
             self.moved_at = now
         elif now - self._looked >= self._interval:

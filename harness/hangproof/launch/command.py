@@ -51,7 +51,7 @@ class Command:
         server = self._server = pool.acquire(modules, own, cwd)
         if not pool.wait_until_ready([server], signals):
             return
-        env = environment.for_watch(own, job.backend, str(self._folder.ledgers), mark)
+        env = environment.for_watch(own, job, str(self._folder.ledgers), mark)
         server.job_mark = f"{environment.MARK}={mark}"
         request: object
         if isinstance(job.target, Function):

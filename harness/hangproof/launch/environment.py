@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 
+from hangproof.model import faults
 from hangproof.model.errors import UsageError
-from hangproof.model.job import Job
+from hangproof.model.job import Job, WatchedJob
 from hangproof.rank import watched
 
 BACKEND = "HANGPROOF_BACKEND"
@@ -17,37 +19,45 @@ LOOPBACK = "127.0.0.1"
 # Read by native code, or from a copy of the environment, where we cannot see it happen.
 _READ_NATIVELY = tuple(
     "LD_ PYTHON MALLOC_ GLIBC_ LANG LC_ TZ OMP_ GOMP_ KMP_ MKL OPENBLAS_ GOTO_ NPY_ DNNL_ ONEDNN_ ATEN_ "
-    f"TORCH PYTORCH C10_ CAFFE2_ GLOG_ KINETO_ CUDA_ CUBLAS_ CUDNN_ NVIDIA_ HIP_ ROCR_ FSSPEC_ {HASH_SEEDS}".split()
+    f"TORCH PYTORCH C10_ CAFFE2_ GLOG_ KINETO_ CUDA_ CUBLAS_ CUDNN_ NVIDIA_ HIP_ ROCR_ FSSPEC_ "
+    f"{HASH_SEEDS} {watched.OVERLAY}".split()
 )
 
 
 def outside_any_watch(added: Mapping[str, str]) -> dict[str, str]:
     """Ours, with these added. If we are being watched ourselves, the new job is not part of that."""
-    env = {name: value for name, value in os.environ.items() if name not in (BACKEND, *watched.OWN_VARIABLES)}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in (BACKEND, faults.VARIABLE, *watched.OWN_VARIABLES)
+    }
     if "PYTHONPATH" in env:
         kept = [entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != watched.HOOK_FOLDER]
         env["PYTHONPATH"] = os.pathsep.join(kept)
     return env | dict(added)
 
 
-def for_watch(own: Mapping[str, str], backend: str | None, ledgers: str, mark: str) -> dict[str, str]:
+def for_watch(own: Mapping[str, str], job: WatchedJob, ledgers: str, mark: str) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [watched.HOOK_FOLDER, own.get("PYTHONPATH")]))
     return {
         **own,
-        **({BACKEND: backend} if backend else {}),
+        **_asked_for(job),
         watched.VARIABLE: ledgers,
         MARK: mark,
         "PYTHONPATH": path,
     }
 
 
+def _asked_for(job: Job | WatchedJob) -> dict[str, str]:
+    specs = json.dumps([fault.spec for fault in job.faults]) if job.faults else None
+    return {name: value for name, value in ((BACKEND, job.backend), (faults.VARIABLE, specs)) if value}
+
+
 def for_rank(job: Job, rank: int, port: int, run_id: str, error_file: str) -> dict[str, str]:
-    env = outside_any_watch(job.env) | {watched.VARIABLE: watched.STACKS_ONLY}
+    env = outside_any_watch(job.env) | _asked_for(job) | {watched.VARIABLE: watched.STACKS_ONLY}
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if job.nproc > 1:
         env.setdefault("OMP_NUM_THREADS", "1")
-    if job.backend:
-        env[BACKEND] = job.backend
     env |= dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
     env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(job.nproc))
     return env | {

@@ -171,7 +171,10 @@ class Lookout:
             found = [
                 a for a in over if attempts.is_unnoticed(attempts.judge(self._referees[a], Ending("exited")))
             ]
-            oldest = next(attempt for attempt in over if attempt not in found[:1])
+            faulted = [a for a in over if any(log.firings for log in a.history.ranks.values())]
+            oldest = next((a for a in over[:-1] if a not in (*found[:1], *faulted)), None)
+            if oldest is None:
+                return
             for seat in filter(self._is_here, oldest.seating.values()):
                 archive.shrink(seat.stem)
                 self._fates.pop(seat.stem, None)

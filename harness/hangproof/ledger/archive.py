@@ -8,10 +8,12 @@ import os
 from hangproof.ledger import records
 from hangproof.ledger.folder import RUN, RunFolder
 from hangproof.ledger.reader import Reader
+from hangproof.model.job import Job, WatchedJob
 
 
-def describe(folder: RunFolder, **facts: object) -> None:
-    folder.write(RUN, {"format": records.FORMAT, **facts})
+def describe(folder: RunFolder, job: Job | WatchedJob, **facts: object) -> None:
+    asked = {"backend": job.backend, "faults": [fault.spec for fault in job.faults]}
+    folder.write(RUN, {"format": records.FORMAT, **asked, **facts})
 
 
 def shrink(stem: str) -> None:

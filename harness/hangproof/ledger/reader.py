@@ -10,7 +10,7 @@ from typing import Any
 from hangproof.ledger import records
 from hangproof.ledger.records import CAPACITY, RECORD, decode_stack
 from hangproof.model.frames import Frame
-from hangproof.model.history import Call, CallSite, History, RankLog, State, Wait
+from hangproof.model.history import Call, CallSite, Firing, History, RankLog, State, Wait
 from hangproof.model.job import STOP_SIGNALS
 from hangproof.model.operations import UNKNOWN, Group, Operation, Raised
 
@@ -137,6 +137,13 @@ class Reader:
             log.unwinding = defined[detail] if detail else None
         elif kind == records.THREAD_DIED:
             log.thread_failure = defined[detail]
+        elif kind == records.POINT:
+            log.pass_point(defined[site], count)
+        elif kind == records.FAULT:
+            log.firings.append(Firing(log.rank, index, defined[site], self._step, self._epoch))
+            log.paused = bool(count)
+        elif kind == records.FAULT_OVER:
+            log.paused = False
         elif kind == records.STOPPING:
             log.stop_request = defined[site]
         elif kind == records.EXITING:

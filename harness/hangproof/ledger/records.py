@@ -42,6 +42,11 @@ UNWINDING = (
     18  # detail: the exception in flight as the main thread starts to wait for something; 0 afterwards
 )
 THREAD_DIED = 19  # detail: the exception that ended another thread
+POINT = 20  # site: where a fault could be aimed, labelled with the point. count: its nth. Only with faults
+FAULT = (
+    21  # site: where a fault fires. index: its place in the list. count: 1 if it pauses the rank for a time
+)
+FAULT_OVER = 22
 
 
 def decode_stack(frames: list[list[Any]]) -> Stack:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from hangproof.model.frames import Frame
+from hangproof.model.history import Firing
 from hangproof.model.operations import Group, Raised
 from hangproof.model.verdict import Cause, Outcome
 
@@ -29,6 +30,12 @@ class Place(NamedTuple):
     frame: Frame
 
 
+class Injection(NamedTuple):
+    spec: str
+    firings: tuple[Firing, ...]
+    account: str  # when it fired, or why it did not
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     outcome: Outcome
@@ -42,3 +49,4 @@ class Diagnosis:
     divergence: Slot | None = None
     raised: Raised | None = None
     notes: tuple[str, ...] = ()
+    injections: tuple[Injection, ...] = ()

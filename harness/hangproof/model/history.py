@@ -15,6 +15,7 @@ from hangproof.model.source import Sources
 
 # The judge can trace a hang back this many collectives. Older ones that matched are dropped.
 KEPT_CALLS = 5000
+_KEPT_VISITS = 1000
 LONG_TIMEOUT = 60.0
 
 
@@ -89,6 +90,14 @@ class Wait(NamedTuple):
         return self.timeout >= LONG_TIMEOUT
 
 
+class Firing(NamedTuple):
+    rank: int
+    number: int  # the fault's place in the job's list
+    site: CallSite
+    step: int
+    epoch: int
+
+
 class ThreadStack(NamedTuple):
     stack: Stack
     thread: str = "main"  # "main", "thread", or "child" for the main thread of a child process
@@ -121,6 +130,15 @@ class RankLog:
     unwinding: Raised | None = None  # in flight while it waits for a thread, a queue or a process
     thread_failure: Raised | None = None  # the latest that ended one of its other threads
     stop_request: CallSite | None = None  # the user's line that asked a framework to stop training
+    firings: list[Firing] = field(default_factory=list)
+    paused: bool = False  # by a fault that will end
+    points: dict[str, int] = field(default_factory=dict)  # how often it passed each place for a fault
+    visits: dict[CallSite, list[int]] = field(default_factory=dict)  # the first of those numbers, by site
+
+    def pass_point(self, site: CallSite, nth: int) -> None:
+        self.points[site.label] = nth
+        if len(visits := self.visits.setdefault(site, [])) < _KEPT_VISITS:
+            visits.append(nth)
 
     @property
     def vanished(self) -> bool:

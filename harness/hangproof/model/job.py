@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
+from hangproof.model.faults import Fault
 from hangproof.model.verdict import Cause, Outcome
 
 BACKENDS = ("gloo", "nccl")
@@ -68,6 +69,7 @@ class Job:
     limits: Limits = field(default_factory=Limits)
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: Path = field(default_factory=Path.cwd)
+    faults: tuple[Fault, ...] = ()
 
     def __post_init__(self) -> None:
         check_nproc(self.nproc)
@@ -88,6 +90,7 @@ class WatchedJob:
     report_only: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: Path = field(default_factory=Path.cwd)
+    faults: tuple[Fault, ...] = ()
 
     def __post_init__(self) -> None:
         for name, seconds in (("timeout", self.timeout), ("stall", self.stall)):
@@ -107,14 +110,6 @@ def check_nproc(nproc: object) -> None:
 def check_seconds(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}")
-
-
-def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
-    options = [str(choice) for choice in choices]
-    if value not in options:
-        nearest = difflib.get_close_matches(str(value).lower(), options, n=1)
-        hint = f"did you mean {nearest[0]!r}? Choose" if nearest else "choose"
-        raise UsageError(f"unknown {name} {value!r}: {hint} from {', '.join(options)}")
 
 
 def check_expect(expect: object) -> None:

@@ -50,11 +50,13 @@ class Cause(Slug):
     EXCEPTION = "exception"
     KILLED = "killed"
     EXIT_STATUS = "exit-status"
+    DISCONNECTED = "disconnected"
     TIME_LIMIT = "time-limit"
     SIGNAL = "signal"
     NO_PROCESS_GROUP = "no-process-group"
     WRONG_BACKEND = "wrong-backend"
     MISSING_RECORD = "missing-record"
+    FAULT_NOT_FIRED = "fault-not-fired"
 
 
 @dataclass(frozen=True)
@@ -99,4 +101,8 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
 
 def meets(verdict: Verdict, expect: str | None) -> bool:
     """Whether the verdict has the expected outcome or cause; a pass, if none is given."""
+    if expect not in (Outcome.INCONCLUSIVE, Cause.FAULT_NOT_FIRED) and not all(
+        f["fired"] for f in verdict.faults
+    ):
+        return False  # it may have failed as expected, but not because of the fault
     return (expect or Outcome.PASS) in (verdict.outcome, verdict.cause)

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 RANK_PLUGIN = "hangproof-rank"
 _PARENT_PLUGIN = "hangproof-parent"
 _MARKERS = (
-    "ranks(n, backend='gloo', timeout=None, stall=60, init=True, start=None, expect=None): "
+    "ranks(n, backend='gloo', timeout=None, stall=60, init=True, start=None, expect=None, faults=()): "
     "run the test in each of n new processes. n and backend may be lists.",
-    "watched(backend=None, timeout=None, stall=60, expect=None): "
+    "watched(backend=None, timeout=None, stall=60, expect=None, faults=()): "
     "run the test once, in a new process, and judge the ranks that it starts.",
     "multigpu: needs two or more GPUs. hangproof adds it to its NCCL cases.",
 )

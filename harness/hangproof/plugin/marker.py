@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
 from hangproof.model import job
+from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
+from hangproof.model.faults import parse_all
 
 _CASE = "_hangproof_case"
-_OPTIONS = ("nproc", "backend", "timeout", "stall", "init", "start", "expect")
-_WATCHED_OPTIONS = ("backend", "timeout", "stall", "expect")
+_OPTIONS = ("nproc", "backend", "timeout", "stall", "init", "start", "expect", "faults")
+_WATCHED_OPTIONS = ("backend", "timeout", "stall", "expect", "faults")
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,13 @@ class Case:
     init: bool = True
     start: str | None = None
     expect: str | None = None
+    faults: Sequence[str] = ()
 
 
 def cases(mark: pytest.Mark) -> list[Case]:
     options: dict[str, Any] = dict(mark.kwargs)
     for name in options:
-        job.check_choice("argument", name, _OPTIONS)
+        check_choice("argument", name, _OPTIONS)
     if len(mark.args) + ("nproc" in options) > 1:
         raise UsageError("it takes one number of ranks; for several, write ranks([2, 4])")
     sizes = _one_or_more("the number of ranks", mark.args[0] if mark.args else options.pop("nproc", 2))
@@ -37,12 +41,13 @@ def cases(mark: pytest.Mark) -> list[Case]:
     for size in sizes:
         job.check_nproc(size)
     for backend in backends:
-        job.check_choice("backend", backend, job.BACKENDS)
+        check_choice("backend", backend, job.BACKENDS)
     found = [Case(size, backend, **options) for backend in backends for size in sizes]
     job.Limits(found[0].timeout, found[0].stall)
     job.check_expect(found[0].expect)
+    parse_all(found[0].faults, min(sizes))
     if found[0].start is not None:
-        job.check_choice("start method", found[0].start, job.START_METHODS)
+        check_choice("start method", found[0].start, job.START_METHODS)
     if not isinstance(found[0].init, bool):
         raise UsageError(f"init must be True or False, not {found[0].init!r}")
     return found
@@ -84,11 +89,12 @@ def _watched_case(mark: pytest.Mark) -> Case:
     if mark.args:
         raise UsageError("it takes no number of ranks, as the test starts its own")
     for name in mark.kwargs:
-        job.check_choice("argument", name, _WATCHED_OPTIONS)
+        check_choice("argument", name, _WATCHED_OPTIONS)
     options: dict[str, Any] = {"backend": None, **mark.kwargs}
     case = Case(0, **options)
     job.WatchedJob((), case.backend, case.timeout, case.stall)
     job.check_expect(case.expect)
+    parse_all(case.faults)
     return case
 
 

@@ -23,6 +23,7 @@ import pytest
 from hangproof import api, flow
 from hangproof.launch import devices
 from hangproof.model.errors import HangproofError
+from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits, WatchedJob
 from hangproof.model.verdict import Outcome, meets
 from hangproof.plugin import in_rank, is_ours, marker, measuring
@@ -74,12 +75,15 @@ def _launch(item: pytest.Item) -> None:
     target = api.describe_function(in_rank.run_test, [request])
     target = dataclasses.replace(target, loaded=(*target.loaded, "hangproof.plugin.warm"))
     timeout, echo = case.timeout or _timeout(item), config.getoption("capture", "no") in ("no", "tee-sys")
+    faults = parse_all(case.faults)
     try:
         if case.nproc:
-            job = Job(target, case.nproc, case.backend, case.start, Limits(timeout, case.stall))
+            job = Job(
+                target, case.nproc, case.backend, case.start, Limits(timeout, case.stall), faults=faults
+            )
             result = flow.run_job(job, home=config.rootpath, echo=echo)
         else:
-            watched = WatchedJob(target, case.backend, timeout, case.stall)
+            watched = WatchedJob(target, case.backend, timeout, case.stall, faults=faults)
             result = flow.watch_job(watched, home=config.rootpath, echo=echo)
     except HangproofError as error:
         raise pytest.fail.Exception(f"hangproof: {error}", pytrace=False) from None

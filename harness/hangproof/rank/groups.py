@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import os
 import sys
 import weakref
 from collections import Counter
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
+from hangproof.model.faults import VARIABLE as FAULTS
 from hangproof.model.operations import Group
 from hangproof.rank import recorder as recording
 from hangproof.rank import rendezvous
@@ -98,6 +100,10 @@ def install() -> None:
         recorder.waited(pending, failed=False)
         if is_default:
             _note_formed(recorder, result[0])
+            if os.environ.get(FAULTS) and recording.seat:
+                from hangproof.rank import faults
+
+                faults.arm(recording.seat[0], recording.attempt)
         return result
 
     wrap(c10d, "_new_process_group_helper", forming)

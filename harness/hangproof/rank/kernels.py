@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from sys import _getframe
 from types import FrameType
@@ -34,6 +35,7 @@ _KINDS = (
     ("recv", "recv", 0),
 )
 _REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+intercept: Callable[..., Any] | None = None  # set where faults are injected
 _libraries: list[Any] = []  # a kernel lasts as long as its library
 
 
@@ -117,6 +119,10 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
         if recorder is None:
             return redispatch(keys & below, *args, **kwargs)
         thread, caller = recorder.local.state, _getframe().f_back
+        if intercept is not None:
+            if not thread.intercepted:
+                return intercept(op, operator, functools.partial(resume, keys, caller, kwargs), args)
+            caller = thread.intercepted.pop()
         try:
             channel = record(recorder, thread, args, caller)
         except Exception as error:
@@ -139,7 +145,13 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
             waits.at_end_of_backward(recorder, pending)
         return result
 
-    hide_from_dynamo(record, kernel, callees=True)
+    def resume(keys: Any, caller: FrameType | None, kwargs: dict[str, Any], *args: Any) -> Any:
+        __tracebackhide__ = True
+        if recording.active:
+            recording.active.thread.intercepted.append(caller)
+        return kernel(keys, *args, **kwargs)
+
+    hide_from_dynamo(record, kernel, resume, callees=True)
     return kernel
 
 

@@ -40,6 +40,7 @@ def run(assignment: Assignment) -> int:
         watched.begin()
     else:
         inside_rank = True
+        watched.isolate_files(assignment.ledgers)
         attach.open_ledger(assignment.ledgers, assignment.rank, assignment.world_size)
     attach.install_hooks()
     try:

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 
 
 class ThreadState:
-    __slots__ = ("blocking", "label", "last", "number", "options", "origin")
+    __slots__ = ("blocking", "intercepted", "label", "last", "number", "options", "origin")
 
     def __init__(self) -> None:
         is_main = threading.get_ident() == threading.main_thread().ident
@@ -59,6 +59,7 @@ class ThreadState:
         self.label = ""
         self.origin = 0
         self.blocking = False  # inside C++ that waits for each call that it makes
+        self.intercepted: list[FrameType | None] = []  # the caller of a call that the faults have let through
         self.options: object = None  # those of the call that Python is making
 
 
@@ -186,6 +187,7 @@ class Recorder:
 
 
 active: Recorder | None = None
+attempt = 1
 seat: tuple[int, int] | None = None  # this process's rank and world size, once they are known
 
 

@@ -7,6 +7,7 @@ It is *expected* if its launcher gave it a number, *joining* once it calls `init
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 import time
@@ -14,11 +15,13 @@ from collections.abc import Callable
 from typing import Any
 
 from hangproof.ledger import exits
+from hangproof.model import faults
 from hangproof.rank import attach, endings, rendezvous, watched
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import wrap
 
 _folder = ""
+_counted_by = 0
 _stage = (0, "")  # with the pid, as a forked child starts again
 
 
@@ -95,8 +98,30 @@ def _forming(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) >= 5:
         world_size, rank, members, backend, store = args[:5]
         if not members and backend != "fake" and 0 <= rank < world_size:
+            _count_attempt(rank)
             _enter("joined", rank, world_size, **_ticket(store))
     return original(*args, **kwargs)
+
+
+def _count_attempt(rank: int) -> None:
+    """Not every launcher counts restarts, and torchrun's agents each count only their own failures."""
+    global _counted_by
+    if _counted_by == os.getpid() or not os.environ.get(faults.VARIABLE):
+        return
+    _counted_by, restarts = os.getpid(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    for attempt in itertools.count(int(restarts) + 1 if restarts.isdecimal() else 1):
+        recording.attempt = attempt
+        try:
+            os.close(
+                os.open(
+                    os.path.join(_folder, f"rank-{rank}.attempt-{attempt}"), os.O_CREAT | os.O_EXCL, 0o666
+                )
+            )
+        except FileExistsError:
+            continue
+        except OSError:
+            pass
+        return
 
 
 def _ticket(store: Any) -> dict[str, object]:

@@ -15,6 +15,7 @@ from hangproof.rank.patching import when_imported, wrap_builtin
 
 VARIABLE = "HANGPROOF_WATCH"  # the folder for ledgers
 STACKS_ONLY = "stacks-only"  # its value under `hangproof run`, for the children of ranks
+OVERLAY = "HANGPROOF_OVERLAY"  # set in the trials of a hunt
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 _CLAIMED = "HANGPROOF_CLAIMED"  # the rank variables that an ancestor has taken as its own
 OWN_VARIABLES = (VARIABLE, _CLAIMED)
@@ -38,6 +39,7 @@ def begin() -> None:
         return
     with contextlib.suppress(OSError):
         dumps.answer_anonymously()
+    isolate_files(wanted)
     if wanted == STACKS_ONLY:
         return
     folder = wanted
@@ -49,6 +51,13 @@ def begin() -> None:
 
         seats.expect(folder, *seat)
     when_imported("torch", _hook_torch)  # last: a seat is taken before the recorder sees the call
+
+
+def isolate_files(ledgers: str) -> None:
+    if root := os.environ.get(OVERLAY):
+        from hangproof.rank import overlay
+
+        overlay.install(root, ledgers)
 
 
 def claim_rank_variables() -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ import re
 import textwrap
 from collections.abc import Callable
 
-from hangproof.model.diagnosis import Diagnosis, Place
+from hangproof.model.diagnosis import Diagnosis, Injection, Place
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.history import Call, History, ThreadStack
 from hangproof.model.operations import Raised
@@ -34,6 +34,7 @@ class TextReport:
             if diagnosis.divergence
             else [],
             self._stacks() if _shows_stacks(diagnosis) else [],
+            [self._injection(injection) for injection in diagnosis.injections],
             [
                 *([f"Fix: {diagnosis.fix}"] if diagnosis.fix else []),
                 *(f"Note: {note}." for note in diagnosis.notes),
@@ -62,6 +63,14 @@ class TextReport:
                 for n, text in zip(known, code, strict=False)
             ),
         ]
+
+    def _injection(self, injection: Injection) -> str:
+        if not injection.firings:
+            return f"Injected {injection.spec}: never fired, as {injection.account}."
+        frame = injection.firings[0].site.user_frame
+        ranks = name_ranks(firing.rank for firing in injection.firings)
+        place = f" at {self._name(frame)}" if frame else ""
+        return f"Injected {injection.spec}: fired on {ranks}{place}{injection.account}."
 
     def _traceback(self, raised: Raised) -> list[str]:
         message = f"{raised.type}: {raised.message}".removesuffix(": ").splitlines()

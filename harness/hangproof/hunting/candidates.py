@@ -1,0 +1,157 @@
+"""The disturbances that real clusters and real data produce, at the points that a job has."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from hypothesis import strategies as st
+
+from hangproof.model.faults import aim, base_of
+from hangproof.model.history import CallSite, History
+
+# For each kind: the points at which it is tried, and its sizes, the likeliest to matter first.
+DISTURBANCES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "raise": (("forward", "backward"), ("",)),
+    "nan": (("forward", "metric"), ("", "times=all")),
+    "skew": (
+        ("metric", "forward"),
+        (
+            "by=1000",
+            "by=-1000",
+            "by=1000,times=all",
+            "by=-0.9",
+            "by=1",
+            "by=-1000,times=all",
+            "by=0.01",
+            "by=-0.01",
+        ),
+    ),
+    "clock": (("step", "collective", "batch"), ("seconds=86400", "seconds=-86400", "seconds=100")),
+    "disk-full": (("checkpoint",), ("",)),
+    "delay": (("collective", "checkpoint", "step"), ("seconds=0.05",)),
+    "short-data": (("batch",), ("",)),
+    "terminate": (("step",), ("",)),
+}
+_LONG_DELAY = "seconds=3"  # for jobs with short timeouts of their own. It costs a dozen other trials
+_TRIALS_PER_LONG_DELAY = 60
+T = TypeVar("T")
+# These break stock DDP and Lightning too, so they would hide every other finding.
+APART = ("short-data", "terminate")
+
+
+class Place(NamedTuple):
+    """One call site of one point."""
+
+    point: str
+    where: str
+    visits: dict[int, list[int]]  # by rank: the numbers that the point has there
+
+
+class Candidate(NamedTuple):
+    kind: str
+    rank: int
+    point: str
+    nth: int
+    size: str = ""
+
+    @property
+    def spec(self) -> str:
+        return f"{self.kind}:rank={self.rank},{aim(self.point, self.nth)},{self.size}".rstrip(",")
+
+
+class Target(NamedTuple):
+    kind: str
+    place: Place
+
+
+def places_in(history: History) -> list[Place]:
+    """In the order in which the job reaches them. Calls below one line of the user's and one caller are one place."""
+    places: dict[object, Place] = {}
+    for rank, log in history.ranks.items():
+        for site, numbers in log.visits.items():
+            key = (site.label, *(frame.identity for frame in site.stack if not frame.library), _caller(site))
+            frame = site.user_frame
+            where = f"{os.path.basename(frame.file)}:{frame.line}" if frame else "a library"
+            visits = places.setdefault(key, Place(site.label, where, {})).visits
+            visits[rank] = sorted([*visits.get(rank, []), *numbers])
+    return list(places.values())
+
+
+def targets_in(places: Sequence[Place], kinds: Sequence[str]) -> list[Target]:
+    return [
+        Target(kind, place)
+        for kind, (points, _) in DISTURBANCES.items()
+        for point in points
+        for place in places
+        if kind in kinds
+        and base_of(place.point) == point
+        and "," not in place.point  # a spec could not name it
+    ]
+
+
+def sweep(targets: Sequence[Target], seed: int) -> Iterator[tuple[Target, Candidate]]:
+    """Every target once. Then the kinds take turns, so that one with many sites does not crowd the others out."""
+    chance = random.Random(seed)
+    ways = [[(target, way) for way in _ways(target, chance)] for target in targets]
+    firsts = [own[0] for own in ways]
+    yield from firsts
+    slow = [
+        (target, way._replace(size=_LONG_DELAY)) for target, way in reversed(firsts) if way.kind == "delay"
+    ]
+    kinds = [_in_turn([own[1:] for own in ways if own[0][0].kind == kind]) for kind in DISTURBANCES]
+    for count, trial in enumerate(_in_turn(kinds), start=1):
+        yield trial
+        if count % _TRIALS_PER_LONG_DELAY == 0 and slow:
+            yield slow.pop(0)
+    yield from slow
+
+
+def _in_turn(queues: Sequence[Iterable[T]]) -> Iterator[T]:
+    return (item for turn in itertools.zip_longest(*queues) for item in turn if item is not None)
+
+
+def combinations(
+    targets: Sequence[Target], max_size: int, min_size: int = 1
+) -> st.SearchStrategy[list[Candidate]]:
+    """Hypothesis shrinks these towards fewer and earlier faults."""
+
+    def at(target: Target) -> st.SearchStrategy[Candidate]:
+        kind, place = target
+        visits = sorted((nth, rank) for rank, numbers in place.visits.items() for nth in numbers)
+        return st.builds(
+            lambda visit, size: Candidate(kind, visit[1], place.point, visit[0], size),
+            st.sampled_from(visits),
+            st.sampled_from(DISTURBANCES[kind][1]),
+        )
+
+    return st.lists(st.sampled_from(targets).flatmap(at), min_size=min_size, max_size=max_size, unique=True)
+
+
+def _ways(target: Target, chance: random.Random) -> list[Candidate]:
+    """Each size once, half way through the job, as state such as "the best so far" needs a past. Then elsewhere."""
+    kind, place = target
+    sizes, ranks = DISTURBANCES[kind][1], sorted(place.visits, reverse=True)
+    ranks = ranks[:1] + ranks[-1:] if len(ranks) > 1 else ranks  # rank 0 is special, and the others alike
+    ways = []
+    for rank in ranks:
+        visits = place.visits[rank]
+        moments = [visits[len(visits) // 2], visits[-1], visits[0], chance.choice(visits)]
+        for (when, nth), (how, size) in itertools.product(enumerate(moments), enumerate(sizes)):
+            ways.append(
+                (
+                    how + when + (rank != ranks[0]),
+                    chance.random(),
+                    Candidate(kind, rank, place.point, nth, size),
+                )
+            )
+    return list(dict.fromkeys(way for *_, way in sorted(ways)))
+
+
+def _caller(site: CallSite) -> tuple[str, str] | None:
+    """The framework's own function that reached the point."""
+    frames = (frame for frame in reversed(site.stack) if frame.library not in ("torch", "python"))
+    return next(((frame.file, frame.function) for frame in frames), None)
