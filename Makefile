@@ -3,6 +3,8 @@ VENV ?= .venv
 # The releases that the catalogue's expectations were measured on.
 PINS ?= torch==2.13.0 pytorch-lightning==2.6.6
 BIN := $(VENV)/bin
+# The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench install
 

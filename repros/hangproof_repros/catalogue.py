@@ -82,8 +82,7 @@ _with_lightning = functools.partial(Scenario, needs_lightning=True)
 _silent = functools.partial(Scenario, cause="reordered-collectives", outcomes=("desync",), alone="ends")
 _unprovable = functools.partial(Scenario, provable=False)
 
-SCENARIOS = (
-    # Public reports
+REPORTS = (
     _with_lightning("log_dir_rank_zero", "extra-collective"),
     _with_lightning("first_batch_buffers", "extra-collective", outcomes=("hang", "desync")),
     _with_lightning("first_batch_all_gather", "extra-collective"),
@@ -93,6 +92,9 @@ SCENARIOS = (
     _with_lightning("fit_then_test", "extra-collective"),
     _with_lightning("checkpoint_save_rank_zero", "extra-collective"),
     Scenario("uneven_sampler", "uneven-steps", _rank_one),
+)
+SCENARIOS = (
+    *REPORTS,
     # Order
     _silent("swapped_reductions", culprits=_rank_zero_or_both),
     _silent("metrics_in_set_order", culprits=None),

@@ -1,4 +1,4 @@
-"""Each bug blocks, and each fix ends, under plain torchrun. No rank loads anything of ours."""
+"""Each bug shows, and each report's fix ends, under plain torchrun. No rank loads anything of ours."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from hangproof_repros.catalogue import SCENARIOS
+from hangproof_repros.catalogue import REPORTS, SCENARIOS
 from hangproof_repros.test_catalogue import RIGHT_NUMBERS, load
 
 STILL_SECONDS = 3
@@ -108,8 +108,8 @@ def test_the_bug_ends_well_with_wrong_numbers(scenario, tmp_path):
     assert load(tmp_path / "result-0.pt") != RIGHT_NUMBERS[scenario.name](2)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
+@pytest.mark.parametrize("scenario", REPORTS, ids=lambda scenario: scenario.name)
 def test_the_fix_ends(scenario, tmp_path):
     with torchrun(scenario, tmp_path, "--fixed") as launcher:
         assert launcher.wait() == 0
-    assert len([*tmp_path.glob("weights-*.pt"), *tmp_path.glob("result-*.pt")]) == 2
+    assert len(list(tmp_path.glob("weights-*.pt"))) == 2

@@ -106,4 +106,4 @@ def test_ranks_that_renumber_themselves_are_not_judged(run_job):
     """
     verdict = run_job(body, prelude="import os, torch, torch.distributed as dist\n")
     assert (verdict.outcome, verdict.cause) == ("inconclusive", "missing-record")
-    assert "joined a group as rank 1 of 2" in verdict.report
+    assert "a group was joined as rank 1 of 2" in verdict.report

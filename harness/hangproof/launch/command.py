@@ -8,7 +8,7 @@ import shutil
 import signal
 from collections.abc import Iterator, Sequence
 
-from hangproof.launch import environment, pool, protocol, targets
+from hangproof.launch import environment, pool, processes, protocol, targets
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
 from hangproof.launch.ranks import own_stream
@@ -84,7 +84,9 @@ class Command:
         server, self._server = self._server, None
         try:
             if server:
-                self.send(signal.SIGKILL, to_group=False)  # first, or a launcher reports its ranks' deaths
+                # All stop before any dies, or the last to be killed reports the others' deaths.
+                for process in processes.descendants(server.process.pid, processes.everything()):
+                    processes.send(process.pid, signal.SIGSTOP)
                 self.survivors = pool.sweep_and_release([server])
         finally:
             self._output.finish()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import uuid
 from collections.abc import Iterator, Sequence
 
-from hangproof.launch import environment, pool, protocol, targets
+from hangproof.launch import environment, pool, processes, protocol, targets
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
 from hangproof.ledger.folder import RunFolder
@@ -71,6 +72,8 @@ class Ranks:
 
     def close(self) -> None:
         """Leave no process."""
+        for rank in self.pids.keys() - self.exit_codes.keys() if self._servers else ():
+            processes.send(self.pids[rank], signal.SIGSTOP)  # or the last to be killed reports its lost peers
         try:
             self.survivors = pool.sweep_and_release(self._servers, self._note_exits)
         finally:
