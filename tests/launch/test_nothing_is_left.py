@@ -131,3 +131,8 @@ def test_jobs_leak_no_descriptors(run_job):
     for body in ("dist.barrier()\n", "dist.broadcast(x, src=rank)\n", "1 / rank\n"):
         run_job(body)
     assert len(list(Path("/proc/self/fd").iterdir())) <= before
+
+
+def test_a_server_survives_many_verdicts_and_its_ranks_die_in_silence(run_job, capfd):
+    causes = {run_job("dist.broadcast(x, src=rank)\n").cause for _ in range(30)}
+    assert (causes, capfd.readouterr().err) == ({"argument-mismatch"}, "")

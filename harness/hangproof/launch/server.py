@@ -83,7 +83,10 @@ class Server:
         while True:
             for fd, _ in poller.poll():
                 if fd == self._woken:
-                    os.read(self._woken, 4096)
+                    with contextlib.suppress(
+                        BlockingIOError
+                    ):  # a sweep in this same round may have emptied it
+                        os.read(self._woken, 4096)
                     self._reap(tell=True)
                 elif not self._obey(*protocol.receive(self._channel)):
                     return
