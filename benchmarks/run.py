@@ -119,12 +119,15 @@ def hunt_rate(scratch: Path) -> None:
 
 
 def long_job(scratch: Path) -> None:
-    """Memory and disk under `hangproof watch`, early and late in two million collectives."""
-    launch = f"{' '.join(TORCHRUN)} --nproc-per-node=2 {JOBS / 'long.py'} {LONG_CALLS} $SUPERVISOR"
+    """Memory and disk under `hangproof watch`, early and late in two million collectives.
+
+    It has one rank: between two, on two cores, gloo itself would need an hour.
+    """
+    launch = f"{' '.join(TORCHRUN)} --nproc-per-node=1 {JOBS / 'long.py'} {LONG_CALLS} $SUPERVISOR"
     watch = f"export SUPERVISOR=$$; exec {sys.executable} -m hangproof watch --out runs -- {launch}"
     subprocess.run(["sh", "-c", watch], cwd=scratch, check=True, capture_output=True)
     first, *_, last = json.loads((scratch / "samples").read_text())
-    print(f"megabytes after {LONG_CALLS // 10:,} and after {LONG_CALLS:,} collectives on two ranks")
+    print(f"megabytes after {LONG_CALLS // 10:,} and after {LONG_CALLS:,} collectives")
     for name in first:
         print(f"  {name:22} {first[name]:.1f}, then {last[name]:.1f}: x{last[name] / first[name]:.2f}")
 

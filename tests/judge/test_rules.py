@@ -124,3 +124,15 @@ def test_a_history_stays_bounded_when_the_job_goes_on_after_a_mismatch():
         if step % 1000 == 999:
             assert [mismatch.one.index for mismatch in referee.mismatches()] == [3]
     assert len(history.slots[PAIR]) <= 2 * KEPT_CALLS + 1000
+
+
+def test_a_rank_left_in_new_group_after_a_stranger_took_its_place():
+    history = new_history(3)
+    ours, theirs = (group_of(*members, name="1")._replace(backend="") for members in ((0, 1), (1, 2)))
+    call(history, 0, "new_group", ours, state=State.DONE)
+    block(history, call(history, 1, "new_group", ours))
+    call(history, 2, "new_group", theirs, line=2, state=State.DONE)
+    for rank in (0, 2):
+        block(history, call(history, rank, "barrier", group_of(0, 1, 2), line=3))
+    found = diagnose(Referee(history), Ending("stall", 60))
+    assert (found.cause, found.certain, found.culprits) == ("group-mismatch", False, (2,))

@@ -19,6 +19,8 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
     proven = {wait.call.rank for wait in waiting.endless_waits(history)}
     if dropped := _dropped_message(pending):
         return dropped
+    if not proven and (rival := _rival_group(history, pending)):
+        return _diverged(history, *rival, dict(pending), certain=False)
     awaited = {peer for rank in proven or waiters for peer in missing.get(rank, ())}
     left = {rank for rank in awaited - waiters if _has_left(history, rank)}
     if left:
@@ -36,6 +38,15 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
     if any(pending[member].op in MESSAGE_OPS for member in cycle):
         return _message_cycle(history, [pending[member] for member in cycle], bool(proven))
     return _diverged(history, pending[rank], peer, dict(pending), bool(proven))
+
+
+def _rival_group(history: History, pending: dict[int, Call]) -> tuple[Call, int] | None:
+    """A rank that formed another group under the same name. It may have been taken for a member of this one."""
+    for call in (call for call in pending.values() if call.op == "new_group"):
+        for group, made in history.made.items():
+            if group.name == call.group.name and not group.backend and group != call.group:
+                return call, min(made)
+    return None
 
 
 def _where_to_start(call: Call) -> tuple[bool, bool, int, int]:
