@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-# The releases that the catalogue's expectations were measured on.
-PINS ?= torch==2.13.0 pytorch-lightning==2.6.6
+# The releases that the catalogue's and the tests' expectations were measured on.
+PINS ?= torch==2.13.0 pytorch-lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0
 BIN := $(VENV)/bin
 # The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
