@@ -45,6 +45,10 @@ def explain(paths: Sequence[Path], out: Path | None = None) -> Verdict:
     attempts = listed or census.attempts[-1:]
     for attempt in attempts:
         attempt.read(fate_of)
+        for rank, reader in attempt.readers.items():
+            log = attempt.history.ranks[rank]
+            if reader.position < (fate_of(attempt.seating[rank]).records or 0):
+                log.gap = log.gap or "the ledger is cut short"
     referees = [Referee(attempt.history) for attempt in attempts]
     return conclude_watch(census, referees, Ending("unknown"), backend, out or folders[0].path, faults)
 

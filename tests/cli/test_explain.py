@@ -40,3 +40,9 @@ def test_a_file_that_cannot_be_read_is_named(run_job, tmp_path, name, content, m
     done = command("explain", ".", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert f"{name} {message}" in done.stderr
+
+
+def test_a_ledger_that_was_copied_in_part_is_no_pass(run_job, tmp_path):
+    next(Path(run_job(JOBS["pass"]).run_dir).glob("ledgers/rank-1-*.records")).write_bytes(b"")
+    done = command("explain", ".", cwd=tmp_path)
+    assert (done.returncode, "the ledger is cut short" in done.stdout) == (2, True)

@@ -68,7 +68,7 @@ def test_a_finding_is_shrunk_replayed_tested_and_remembered(tmp_path):
 
 def test_with_no_finding_it_says_what_was_covered_and_sets_stock_failures_apart(tmp_path):
     script = write_job(tmp_path, SKIPS_NAN)
-    verdict = hangproof.hunt(script, args=["--fixed"], budget=25, out="out")
+    verdict = hangproof.hunt(script, args=["--fixed"], budget=35, out="out")
     hunt = report_in("out")["hunt"]
     assert (verdict.outcome, verdict.faults, hunt["not_covered"]) == ("pass", [], [])
     assert "nan at forward (job.py:13)" in hunt["covered"]

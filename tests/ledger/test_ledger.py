@@ -104,3 +104,15 @@ def test_source_is_remembered_after_the_file_changes(tmp_path):
     assert answers == ("    b()", (("branch", 1, 2, 2, None, False),))
     stored = SourceStore(store.as_json())
     assert (stored.text(str(file), 2), stored.blocks(Frame(str(file), 2, "f"))) == answers
+
+
+def test_a_record_that_arrives_before_its_definition_is_left_for_later(tmp_path):
+    ledger = Ledger(tmp_path)
+    definitions, log = Path(ledger.reader.stem + records.DEFINITIONS), ledger.history.ranks[0]
+    before = definitions.read_bytes()
+    ledger.write([7])
+    whole = definitions.read_bytes()
+    for visible, counts in ((before, []), (whole, [7])):
+        definitions.write_bytes(visible)
+        ledger.reader.read_into(ledger.history, log, limit=1)
+        assert ([call.count for call in log.calls], log.gap) == (counts, "")

@@ -50,6 +50,8 @@ class Reader:
             log.wrapped = True
             log.waits.clear()
         for record in fresh:
+            if limit is not None and not self._is_defined(record):
+                break  # from another machine, the two files may arrive in either order
             try:
                 self._apply(record, history, log)
             except (KeyError, AttributeError, TypeError):
@@ -70,6 +72,10 @@ class Reader:
     def frames(self) -> set[Frame]:
         found = (value for value in self._definitions.values() if isinstance(value, CallSite | Raised))
         return {frame for value in found for frame in value.stack + value.origin}
+
+    def _is_defined(self, record: _Record) -> bool:
+        named = (record[3],) if record[1] == records.WAITING else record[3:5]
+        return all(number == 0 or number in self._definitions for number in named)
 
     def _define(self, entry: dict[str, Any]) -> None:
         kind = entry["kind"]
