@@ -17,6 +17,7 @@ from hangproof.launch.targets import FRAMEWORKS
 from hangproof.model.errors import JobFailed, UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import (
+    DEFAULT_BUDGET,
     DEFAULT_STALL,
     DEFAULT_TIMEOUT,
     Function,
@@ -96,7 +97,7 @@ def hunt(
     nproc: int = 2,
     *,
     args: Sequence[Any] = (),
-    budget: float = 60.0,
+    budget: float = DEFAULT_BUDGET,
     seed: int | None = None,
     kinds: Sequence[str] = (),
     backend: str | None = None,

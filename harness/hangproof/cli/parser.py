@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from hangproof.cli import explain, hunt, repros, run, watch
 from hangproof.model.errors import UsageError
-from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT
+from hangproof.model.job import DEFAULT_BUDGET, DEFAULT_STALL, DEFAULT_TIMEOUT
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,8 +36,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     _add_launch_options(launch)
     _add_limits(launch, timeout=None)
     _add_faults(launch)
-    launch.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, not a script")
-    launch.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT")
+    _add_target(launch)
     launch.set_defaults(command=run.run)
 
     watching = commands.add_parser(
@@ -72,7 +71,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "real data produce, until it hangs. Its writes go to a scratch folder.",
     )
     add = hunting.add_argument
-    add("--budget", type=float, default=60.0, metavar="SECONDS", help="how long to search (default: 60)")
+    add(
+        "--budget",
+        type=float,
+        default=DEFAULT_BUDGET,
+        metavar="SECONDS",
+        help=f"how long to search (default: {DEFAULT_BUDGET:g})",
+    )
     add("--seed", type=int, metavar="S", help="repeat an earlier hunt")
     add(
         "--kind",
@@ -92,8 +97,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--stall", type=float, metavar="S", help="for each trial (default: from the length of the clean run)")
     _add_out(hunting)
     _add_faults(hunting, "try this fault first")
-    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, not a script")
-    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT")
+    _add_target(hunting)
     hunting.set_defaults(command=hunt.hunt)
 
     explaining = commands.add_parser(
@@ -158,6 +162,11 @@ def _add_limits(parser: argparse.ArgumentParser, timeout: float | None) -> None:
         help=f"end it after S seconds without progress{default(DEFAULT_STALL)}",
     )
     _add_out(parser)
+
+
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, not a script")
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT")
 
 
 def _add_backend(parser: argparse.ArgumentParser) -> None:

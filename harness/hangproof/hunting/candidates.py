@@ -114,9 +114,7 @@ def _in_turn(queues: Sequence[Iterable[T]]) -> Iterator[T]:
     return (item for turn in itertools.zip_longest(*queues) for item in turn if item is not None)
 
 
-def combinations(
-    targets: Sequence[Target], max_size: int, min_size: int = 1
-) -> st.SearchStrategy[list[Candidate]]:
+def combinations(targets: Sequence[Target], max_size: int) -> st.SearchStrategy[list[Candidate]]:
     """Hypothesis shrinks these towards fewer and earlier faults."""
 
     def at(target: Target) -> st.SearchStrategy[Candidate]:
@@ -128,7 +126,7 @@ def combinations(
             st.sampled_from(DISTURBANCES[kind][1]),
         )
 
-    return st.lists(st.sampled_from(targets).flatmap(at), min_size=min_size, max_size=max_size, unique=True)
+    return st.lists(st.sampled_from(targets).flatmap(at), min_size=1, max_size=max_size, unique=True)
 
 
 def _ways(target: Target, chance: random.Random) -> list[Candidate]:

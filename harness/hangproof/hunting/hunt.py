@@ -17,11 +17,17 @@ from hangproof.hunting.trials import Interrupted, Trials, trials_of
 from hangproof.ledger.folder import RunFolder
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
-from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Job, Limits, WatchedJob, check_seconds
+from hangproof.model.job import (
+    DEFAULT_BUDGET,
+    DEFAULT_STALL,
+    DEFAULT_TIMEOUT,
+    Job,
+    Limits,
+    WatchedJob,
+    check_seconds,
+)
 from hangproof.model.verdict import Outcome, Verdict, as_json
 from hangproof.model.wording import count_of
-
-DEFAULT_BUDGET = 60.0
 
 
 @dataclass(frozen=True)
@@ -99,9 +105,11 @@ def _hunt(
         return trials.run(specs, limits, out, home).verdict
 
     memory = Memory(job, home)
-    recalled = [specs for specs in memory.recall() if all(spec.partition(":")[0] in kinds for spec in specs)]
     apart = [] if plan.kinds else candidates.APART
-    recalled = [specs for specs in recalled if not any(spec.startswith(tuple(apart)) for spec in specs)]
+    counted = set(kinds) - set(apart)
+    recalled = [
+        specs for specs in memory.recall() if all(spec.partition(":")[0] in counted for spec in specs)
+    ]
     known = [[fault.spec for fault in job.faults]] * bool(job.faults) + recalled
     finding = Search(trials, coverage, limits, started + plan.budget, confirm, show).run(known, apart, seed)
 

@@ -13,6 +13,7 @@ import hypothesis
 from hangproof.hunting import candidates
 from hangproof.hunting.candidates import Candidate, Target
 from hangproof.hunting.trials import Trials
+from hangproof.judge.injected import BROKEN
 from hangproof.model.job import Limits
 from hangproof.model.verdict import Outcome, Verdict
 
@@ -135,7 +136,7 @@ class Search:
 
 def is_finding(verdict: Verdict) -> bool:
     """A rank that fails before any divergence is a clean crash."""
-    return verdict.outcome in (Outcome.HANG, Outcome.DESYNC, Outcome.TIMEOUT)
+    return verdict.outcome in BROKEN
 
 
 def shrink(faults: list[Candidate], breaks: Callable[[list[Candidate]], bool]) -> list[Candidate]:

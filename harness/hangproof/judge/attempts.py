@@ -54,7 +54,7 @@ def judge(referee: Referee, ending: Ending, backend: str | None = None, cut_off:
 
 
 def is_running(history: History) -> bool:
-    return any(not log.gone and not log.absent for log in history.ranks.values())
+    return any(log.running for log in history.ranks.values())
 
 
 def is_provable(referee: Referee) -> bool:

@@ -21,7 +21,7 @@ _SAME_RENDEZVOUS = "start every rank, each with its own number, and the same wor
 def diagnose_stall(history: History, ending: Ending) -> Diagnosis:
     """No rank is known to lack a peer's call."""
     pending = waiting.pending_calls(history)
-    alive = [rank for rank, log in history.ranks.items() if not log.gone and not log.absent]
+    alive = [rank for rank, log in history.ranks.items() if log.running]
     if not alive:
         summary = f"no rank was running, and the command made no progress for {ending.seconds:g} s"
         fix = "see what it waits for; a launcher may be waiting for its other nodes."

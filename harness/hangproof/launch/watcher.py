@@ -87,9 +87,7 @@ class Watcher:
             command.wait(poll_seconds(0, 0))
             lookout.refresh(now := time.monotonic())
             referees = lookout.referees
-            logs = [
-                log for r in referees for log in r.history.ranks.values() if not log.gone and not log.absent
-            ]
+            logs = [log for r in referees for log in r.history.ranks.values() if log.running]
             if command.status is not None and not lookout.living():
                 return
             # Python runs no handler while it waits in a collective.

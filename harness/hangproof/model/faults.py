@@ -102,8 +102,9 @@ def parse_all(specs: object, nproc: int | None = None) -> tuple[Fault, ...]:
     if isinstance(specs, (str, bytes)) or not isinstance(specs, Iterable):
         raise UsageError(f"faults= takes a list, as in faults=['kill:rank=1,step=3'], not {specs!r}")
     faults = tuple(map(parse, specs))
-    for fault in faults if nproc else ():
-        assert nproc
+    if not nproc:
+        return faults
+    for fault in faults:
         if beyond := [rank for rank in fault.ranks if rank >= nproc]:
             there = name_ranks(range(nproc)).partition(" ")[2]
             raise UsageError(

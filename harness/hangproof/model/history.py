@@ -141,6 +141,10 @@ class RankLog:
             visits.append(nth)
 
     @property
+    def running(self) -> bool:
+        return not self.gone and not self.absent
+
+    @property
     def vanished(self) -> bool:
         """It ended without starting to exit, and nobody saw its status."""
         return self.gone and self.exit_code is None and not self.exiting

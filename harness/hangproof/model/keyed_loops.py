@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hangproof.model.syntax import SCOPES, parse
+from hangproof.model.syntax import SCOPES, names_in, parse
 
 _COUNTING = ("range", "enumerate", "zip")
 
@@ -27,7 +27,7 @@ def key_of_loop(source: str, line: int) -> Key | None:
             return None
         if isinstance(node, ast.DictComp):
             key, _ = _variables(node.generators[-1])
-            if key and key in _names(node.key) and _spans(node.value, line):
+            if key and key in names_in(node.key) and _spans(node.value, line):
                 return Key(key)
         elif isinstance(node, ast.ListComp) and isinstance(node.elt, ast.Call) and _spans(node.elt, line):
             if found := _key(node.generators[-1], [ast.copy_location(ast.Expr(node.elt), node.elt)], line):
@@ -59,25 +59,25 @@ def _dict_of_values(iterable: ast.expr) -> tuple[str, ...]:
 
 def _is_filed(statements: list[ast.Assign | ast.Expr], call: ast.stmt, key: str, value: str) -> bool:
     def is_entry(node: ast.AST) -> bool:
-        if isinstance(node, ast.Call) and _names(node.func) == {"getattr"}:
-            return key in _names(*node.args[1:2])
+        if isinstance(node, ast.Call) and names_in(node.func) == {"getattr"}:
+            return key in names_in(*node.args[1:2])
         if isinstance(node, ast.Subscript):
-            return key in _names(node.slice)
+            return key in names_in(node.slice)
         return isinstance(node, ast.Name) and node.id == value
 
     functions = {name for node in ast.walk(call) if isinstance(node, ast.Call) for name in _root(node.func)}
-    carried = _names(call) - functions - {key}
+    carried = names_in(call) - functions - {key}
     sources = [
         s.value
         for s in statements
-        if isinstance(s, ast.Assign) and s.lineno < call.lineno and carried & _names(*s.targets)
+        if isinstance(s, ast.Assign) and s.lineno < call.lineno and carried & names_in(*s.targets)
     ]
-    uses = [s for s in statements if s.lineno >= call.lineno and carried & _names(s.value)]
+    uses = [s for s in statements if s.lineno >= call.lineno and carried & names_in(s.value)]
     arguments = [argument for node in ast.walk(call) if isinstance(node, ast.Call) for argument in node.args]
     in_place = isinstance(call, ast.Expr) and any(map(is_entry, [*arguments, *sources]))
     stored = any(isinstance(s, ast.Assign) and any(map(is_entry, s.targets)) for s in uses)
     drawn = any(is_entry(node) for origin in (call, *sources) for node in ast.walk(origin))
-    shown = any(key in _names(*_arguments(s)) for s in uses if isinstance(s, ast.Expr))
+    shown = any(key in names_in(*_arguments(s)) for s in uses if isinstance(s, ast.Expr))
     return in_place or stored or (drawn and shown)
 
 
@@ -103,10 +103,6 @@ def _root(function: ast.expr) -> Iterable[str]:
     while isinstance(function, ast.Attribute):
         function = function.value
     return [function.id] if isinstance(function, ast.Name) else []
-
-
-def _names(*nodes: ast.AST) -> set[str]:
-    return {inner.id for node in nodes for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
 
 def _spans(node: ast.AST, line: int) -> bool:

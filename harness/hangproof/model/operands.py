@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from hangproof.model.syntax import parse
+from hangproof.model.syntax import names_in, parse
 
 _BLANKS = ("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty")
 
@@ -31,17 +31,13 @@ def _is_blank(tree: ast.Module, operand: ast.Name) -> bool:
     target, value = last.targets[0], last.value
     if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
         pairs = zip(target.elts, value.elts, strict=False)
-        target, value = next((pair for pair in pairs if _mentions(pair[0], operand.id)), (target, value))
+        target, value = next((pair for pair in pairs if operand.id in names_in(pair[0])), (target, value))
     made_by = getattr(getattr(value, "func", None), "attr", "")
     return isinstance(target, ast.Name) and made_by in _BLANKS
 
 
 def _writes(node: ast.Assign | ast.AugAssign | ast.Attribute, name: str) -> bool:
     if isinstance(node, ast.Attribute):
-        return node.attr.endswith("_") and _mentions(node.value, name)  # add_, copy_ and their like
+        return node.attr.endswith("_") and name in names_in(node.value)  # add_, copy_ and their like
     targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-    return any(_mentions(target, name) for target in targets)
-
-
-def _mentions(node: ast.AST, name: str) -> bool:
-    return any(isinstance(inner, ast.Name) and inner.id == name for inner in ast.walk(node))
+    return name in names_in(*targets)

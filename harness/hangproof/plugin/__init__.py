@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from hangproof.plugin.fixtures import DistEnv
 
 RANK_PLUGIN = "hangproof-rank"
+JOB_MARKERS = frozenset({"ranks", "watched"})
 _PARENT_PLUGIN = "hangproof-parent"
 _MARKERS = (
     "ranks(n, backend='gloo', timeout=None, stall=60, init=True, start=None, expect=None, faults=()): "
@@ -45,7 +46,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def is_ours(item: pytest.Item) -> bool:
-    return any(mark.name in ("ranks", "watched") for mark in item.iter_markers())
+    return any(mark.name in JOB_MARKERS for mark in item.iter_markers())
 
 
 def _take_over_if_marked(item: pytest.Item) -> None:

@@ -12,6 +12,7 @@ from hangproof.model import job
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
+from hangproof.plugin import JOB_MARKERS
 
 _CASE = "_hangproof_case"
 _OPTIONS = ("nproc", "backend", "timeout", "stall", "init", "start", "expect", "faults")
@@ -67,13 +68,13 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
 
 def mark_of(item: pytest.Item) -> pytest.Mark:
     """The closest decides, so one test in a module marked `ranks` can be `watched`."""
-    return next(mark for mark in item.iter_markers() if mark.name in ("ranks", "watched"))
+    return next(mark for mark in item.iter_markers() if mark.name in JOB_MARKERS)
 
 
 def case_of(item: pytest.Item) -> Case:
     chosen = getattr(getattr(item, "callspec", None), "params", {}).get(_CASE)
     mark = mark_of(item)
-    if {"ranks", "watched"} <= {own.name for own in item.own_markers}:
+    if JOB_MARKERS.issubset(own.name for own in item.own_markers):
         raise UsageError("a test is either given its ranks (`ranks`) or starts its own (`watched`), not both")
     if mark.name == "watched":
         return _watched_case(mark)
