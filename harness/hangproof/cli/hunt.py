@@ -7,11 +7,55 @@ import contextlib
 import sys
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hangproof.cli import run
+from hangproof.cli.options import add_faults, add_launch_options, add_out, add_target
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
-from hangproof.model.job import Job, WatchedJob
+from hangproof.model.job import DEFAULT_BUDGET, Job, WatchedJob
+
+if TYPE_CHECKING:
+    from hangproof.cli.options import Commands
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "hunt",
+        help="search for a fault that makes a passing job hang",
+        usage="hangproof hunt [OPTIONS] (SCRIPT [ARGS...] | -m MODULE [ARGS...] | -- COMMAND...)",
+        description="Run a job again and again, each time with one of the disturbances that real clusters and "
+        "real data produce, until it hangs. Its writes go to a scratch folder.",
+    )
+    add = parser.add_argument
+    add(
+        "--budget",
+        type=float,
+        default=DEFAULT_BUDGET,
+        metavar="SECONDS",
+        help=f"how long to search (default: {DEFAULT_BUDGET:g})",
+    )
+    add("--seed", type=int, metavar="S", help="repeat an earlier hunt")
+    add(
+        "--kind",
+        dest="kinds",
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="try only this kind; may be repeated",
+    )
+    add_launch_options(parser)
+    add(
+        "--timeout",
+        type=float,
+        metavar="S",
+        help="for each trial (default: from the length of the clean run)",
+    )
+    add("--stall", type=float, metavar="S", help="for each trial (default: from the length of the clean run)")
+    add_out(parser)
+    add_faults(parser, "try this fault first")
+    add_target(parser)
+    parser.set_defaults(command=hunt)
 
 
 def hunt(options: argparse.Namespace) -> int:

@@ -6,16 +6,30 @@ import argparse
 import os
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hangproof import flow
+from hangproof.cli.options import add_launch_options, add_limits
 from hangproof.ledger.folder import prepare_out
 from hangproof.model.errors import UsageError
-from hangproof.model.job import DEFAULT_STALL, Job, Limits, Script
+from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Job, Limits, Script
 from hangproof.model.verdict import Verdict
 from hangproof.model.wording import count_of, name_ranks
 from hangproof_repros import catalogue
 
+if TYPE_CHECKING:
+    from hangproof.cli.options import Commands
+
 _WIDTHS = (26, 6, 22, 12, 5, 0)
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser("repros", help="run the catalogue of reported hangs, each beside its fix")
+    add_launch_options(parser)
+    add_limits(parser, timeout=DEFAULT_TIMEOUT)
+    parser.add_argument("-v", "--verbose", action="store_true", help="print each report too")
+    parser.add_argument("pattern", nargs="?", default="", metavar="PATTERN", help="part of a name, or a glob")
+    parser.set_defaults(command=repros, stall=None)
 
 
 def repros(options: argparse.Namespace) -> int:

@@ -7,12 +7,31 @@ import contextlib
 import signal
 import sys
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from hangproof import flow
+from hangproof.cli.options import add_faults, add_launch_options, add_limits, add_target
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_STALL, Job, Limits, Module, Script
 from hangproof.model.verdict import Outcome, Verdict
+
+if TYPE_CHECKING:
+    from hangproof.cli.options import Commands
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="launch a script as torchrun would, and judge it",
+        usage="hangproof run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]",
+        description="Launch a script as torchrun would, and judge it. All that follows the script is its own.",
+    )
+    add_launch_options(parser)
+    add_limits(parser, timeout=None)
+    add_faults(parser)
+    add_target(parser)
+    parser.set_defaults(command=run)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -3,13 +3,44 @@
 from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING
 
 from hangproof import flow
+from hangproof.cli.options import add_backend, add_faults, add_out
 from hangproof.cli.run import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
-from hangproof.model.job import WatchedJob
+from hangproof.model.job import DEFAULT_STALL, WatchedJob
 from hangproof.model.verdict import Cause, Outcome
+
+if TYPE_CHECKING:
+    from hangproof.cli.options import Commands
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "watch",
+        help="run any launcher, and judge the ranks that it starts",
+        usage="hangproof watch [OPTIONS] -- COMMAND...",
+        description="Run a command, such as torchrun, and judge the ranks that it starts. On several "
+        "machines, run it once on each, with one shared --out.",
+    )
+    add = parser.add_argument
+    add_backend(parser)
+    add("--timeout", type=float, metavar="S", help="end the job after S seconds")
+    add(
+        "--stall",
+        type=float,
+        metavar="S",
+        help=f"end it after S seconds without progress (default: report after {DEFAULT_STALL:g}, and go on)",
+    )
+    add("--report-only", action="store_true", help="never end the job, whatever is found")
+    add_out(parser)
+    add_faults(parser)
+    add("-n", dest="nproc", help=argparse.SUPPRESS)
+    add("--start", help=argparse.SUPPRESS)
+    add("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+    parser.set_defaults(command=watch)
 
 
 def watch(options: argparse.Namespace) -> int:

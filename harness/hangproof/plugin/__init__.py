@@ -24,6 +24,19 @@ _MARKERS = (
 )
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("hangproof").addoption
+    add(
+        "--hangproof-require-gpus",
+        action="store_true",
+        help="fail the tests that would skip for lack of GPUs",
+    )
+    add(
+        "--hangproof-baseline", metavar="FILE", help="fail only for results that are worse than those in FILE"
+    )
+    add("--hangproof-save-baseline", metavar="FILE", help="save this run's results in FILE")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
