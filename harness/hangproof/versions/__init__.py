@@ -1,0 +1,1 @@
+"""One job on many releases: environments, the matrix, baselines and bisection."""
