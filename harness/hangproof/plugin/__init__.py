@@ -40,6 +40,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
+    if config.pluginmanager.has_plugin(RANK_PLUGIN):
+        return
+    if config.getoption("hangproof_baseline") or config.getoption("hangproof_save_baseline"):
+        from hangproof.plugin import baseline
+
+        baseline.register(config)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
