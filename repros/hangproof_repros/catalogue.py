@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import fnmatch
 import functools
-import importlib.util
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from packaging.specifiers import SpecifierSet
+
 from hangproof import Verdict
+from hangproof.model.job import DEFAULT_STALL
+from hangproof.versions import baseline
+from hangproof.versions.results import Result, Versions, installed_versions
 
 SCRIPTS = Path(__file__).parent / "scripts"
+RELEASES = Path(__file__).parent / "releases.json"  # what each script did on each release that was tried
 _MARK = "# the bug"
 SHORT_STALL = 3.0  # for a bug that cannot be proven. These jobs have no slow part
 
@@ -45,6 +50,8 @@ class Scenario:
     outcomes: tuple[str, ...] = ("hang",)
     provable: bool = True  # if not, the bug is reported at the stall limit
     alone: Literal["blocks", "aborts", "ends"] = "blocks"  # what it does without hangproof
+    written_for: str = ">=1.9"  # the releases of Lightning whose API it uses
+    launches_itself: bool = False
 
     @property
     def script(self) -> Path:
@@ -56,18 +63,55 @@ class Scenario:
         lines = self.script.read_text(encoding="utf-8").splitlines()
         return next(number for number, text in enumerate(lines, start=1) if text.endswith(_MARK))
 
+    def row(self, fixed: bool) -> str:
+        return f"{self.name} --fixed" if fixed else self.name
+
+    def stall(self, fixed: bool) -> float:
+        return DEFAULT_STALL if fixed or self.provable else SHORT_STALL
+
     def unavailable(self) -> str | None:
-        installed = any(importlib.util.find_spec(name) for name in ("pytorch_lightning", "lightning"))
+        return self.unfit_for(installed_versions())
+
+    def unfit_for(self, versions: Versions) -> str | None:
+        lightning = versions.get("pytorch-lightning") or versions.get("lightning")
+        if not self.needs_lightning:
+            return None
+        if lightning is None:
+            return "needs Lightning: pip install pytorch-lightning"
         return (
-            "needs Lightning: pip install pytorch-lightning"
-            if self.needs_lightning and not installed
-            else None
+            None
+            if SpecifierSet(self.written_for).contains(lightning, True)
+            else f"needs Lightning{self.written_for}"
         )
+
+    def known(self, fixed: bool, versions: Versions) -> Result | None:
+        """What it did on this release, or else on the nearest one that was tried."""
+        package = "pytorch-lightning" if self.needs_lightning else "torch"
+        release = versions.get(package) or versions.get("lightning", "0")
+        return _measured().result(self.row(fixed), {package: release})
+
+    def news(self, verdict: Verdict, fixed: bool) -> str | None:
+        """That upstream has done away with the bug, in a release that is newer than any that was tried."""
+        versions = installed_versions()
+        known = self.known(fixed, versions)
+        if fixed or verdict.outcome != "pass" or not (known and known.failed):
+            return None
+        package = "pytorch-lightning" if self.needs_lightning else "torch"
+        release = versions.get(package) or versions["lightning"]
+        tried = [e.versions[package] for e in _measured().entries if self.name in e.results]
+        if baseline.release(release) <= max(map(baseline.release, tried)):
+            return None
+        return f"it passes on {package} {release}; on {max(tried, key=baseline.release)} it gave {known}"
 
     def surprise(self, verdict: Verdict, fixed: bool) -> str | None:
         """How the verdict differs from the expected one, if it does."""
-        if fixed or self.cause is None:
+        known = self.known(fixed, installed_versions())
+        if self.news(verdict, fixed):
+            return None
+        if fixed or self.cause is None or (known and known.outcome == "pass"):
             return None if verdict.outcome == "pass" else "expected a pass"
+        if known and not (known.outcome in self.outcomes and known.cause == self.cause):  # an older release
+            return None if Result(verdict.outcome).kind == known.kind else f"expected {known}"
         culprits = list(self.culprits(verdict.world_size)) if self.culprits else verdict.culprit_ranks
         if verdict.outcome not in self.outcomes or verdict.cause != self.cause:
             return f"expected {self.outcomes[0]} ({self.cause})"
@@ -124,6 +168,28 @@ SCENARIOS = (
 )
 
 
-def select(pattern: str) -> list[Scenario]:
+# The reports' own code, for the releases that they were filed against. Only `hangproof matrix` runs it,
+# and only `releases.json` says what to expect.
+HISTORICAL = (
+    _with_lightning("monitor_as_reported", None, written_for=">=1.1,<1.3"),
+    _with_lightning("log_dir_as_reported", None, written_for=">=1.3,<1.4", provable=False),
+    _with_lightning("fit_then_test_as_reported", None, written_for=">=0.9,<1", launches_itself=True),
+)
+ALL = (*SCENARIOS, *HISTORICAL)
+
+
+def select(pattern: str, among: Iterable[Scenario] = SCENARIOS) -> list[Scenario]:
     pattern = pattern.replace("-", "_").removesuffix(".py")
-    return [scenario for scenario in SCENARIOS if fnmatch.fnmatch(scenario.name, f"*{pattern}*")]
+    return [scenario for scenario in among if fnmatch.fnmatch(scenario.name, f"*{pattern}*")]
+
+
+def of_row(row: str) -> tuple[Scenario, bool]:
+    """The scenario, and whether it is fixed."""
+    return next(
+        (scenario, fixed) for scenario in ALL for fixed in (False, True) if scenario.row(fixed) == row
+    )
+
+
+@functools.cache
+def _measured() -> baseline.Baseline:
+    return baseline.load(RELEASES)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from hangproof import flow
 from hangproof.cli.options import add_launch_options, add_limits
 from hangproof.ledger.folder import prepare_out
 from hangproof.model.errors import UsageError
-from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Job, Limits, Script
+from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits, Script
 from hangproof.model.verdict import Verdict
 from hangproof.model.wording import count_of, name_ranks
 from hangproof_repros import catalogue
@@ -33,10 +34,7 @@ def add_parser(commands: Commands) -> None:
 
 
 def repros(options: argparse.Namespace) -> int:
-    scenarios = catalogue.select(options.pattern)
-    if not scenarios:
-        names = ", ".join(scenario.name for scenario in catalogue.SCENARIOS)
-        raise UsageError(f"no scenario matches {options.pattern!r}; the catalogue has {names}")
+    scenarios = select(options.pattern, catalogue.SCENARIOS)
     if options.nproc == 1:
         raise UsageError("the scenarios need at least 2 ranks")
     if all(scenario.unavailable() for scenario in scenarios):
@@ -47,7 +45,7 @@ def repros(options: argparse.Namespace) -> int:
     header = _row("scenario", "bug", "cause", "culprit", "line", "fix")
     if not options.verbose:
         print(header, flush=True)
-    rows, surprises = [], []
+    rows, surprises, news = [], [], []
     for scenario in scenarios:
         if reason := scenario.unavailable():
             rows.append(f"{scenario.name:{_WIDTHS[0]}} skipped: {reason}")
@@ -58,6 +56,8 @@ def repros(options: argparse.Namespace) -> int:
                 if result.signal:
                     return 128 + result.signal
                 verdicts.append(result.verdict)
+                if found := scenario.news(result.verdict, fixed):
+                    news.append(f"News of {scenario.name}: {found}.")
                 if surprise := scenario.surprise(result.verdict, fixed):
                     surprises.append(
                         f"{scenario.name}{' --fixed' * fixed}: {surprise}, but got\n{result.verdict}"
@@ -67,14 +67,20 @@ def repros(options: argparse.Namespace) -> int:
             print(rows[-1], flush=True)
     if options.verbose:
         print(header, *rows, sep="\n")
-    print(*surprises, sep="\n\n", end="\n\n" if surprises else "\n")
+    print(*news, *surprises, sep="\n\n", end="\n\n" if news or surprises else "\n")
     print(f"{count_of(len(surprises), 'unexpected result')}. The scripts are in {catalogue.SCRIPTS}")
     return 1 if surprises else 0
 
 
+def select(pattern: str, among: Sequence[catalogue.Scenario]) -> list[catalogue.Scenario]:
+    if scenarios := catalogue.select(pattern, among):
+        return scenarios
+    names = ", ".join(scenario.name for scenario in among)
+    raise UsageError(f"no scenario matches {pattern!r}; the catalogue has {names}")
+
+
 def _job(scenario: catalogue.Scenario, options: argparse.Namespace, cwd: Path, fixed: bool) -> Job:
-    stall = DEFAULT_STALL if fixed or scenario.provable else catalogue.SHORT_STALL
-    limits = Limits(options.timeout, stall if options.stall is None else options.stall)
+    limits = Limits(options.timeout, scenario.stall(fixed) if options.stall is None else options.stall)
     script = Script(str(scenario.script), ("--fixed",) if fixed else ())
     return Job(script, options.nproc, options.backend or "gloo", options.start, limits, cwd=cwd)
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.metadata
-import sys
 from collections.abc import Generator
 from pathlib import Path
 
@@ -14,8 +11,8 @@ from hangproof.model.errors import HangproofError
 from hangproof.model.wording import count_of
 from hangproof.plugin import outcomes
 from hangproof.report.text import printable
-from hangproof.versions import baseline
-from hangproof.versions.results import FRAMEWORKS, Result, is_news, is_regression
+from hangproof.versions import baseline, sessions
+from hangproof.versions.results import Result, installed_versions, is_news, is_regression
 
 
 def register(config: pytest.Config) -> None:
@@ -37,16 +34,12 @@ class _Comparison:
         self._known, self._save_to = known, save_to
         self._results: dict[str, Result] = {}
         self._saved = ""
-        self._versions = {"python": "{}.{}".format(*sys.version_info)}
-        for package in FRAMEWORKS:
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                self._versions[package] = importlib.metadata.version(package).partition("+")[0]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
         """A known failure becomes an expected one, before anything has counted it."""
         result = outcomes.result_of(report)
-        outcomes.note(self._results, report.nodeid, result)
+        sessions.note(self._results, report.nodeid, result)
         before = self._before(report.nodeid)
         if report.failed and result and before and not is_regression(before, result):
             report.outcome, report.wasxfail = "skipped", f"the baseline has {before}"
@@ -56,7 +49,7 @@ class _Comparison:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._save_to and self._results:
             try:
-                baseline.save(self._save_to, [(self._versions, self._results)])
+                baseline.save(self._save_to, [(installed_versions(), self._results)])
                 self._saved = f"Saved the baseline {self._save_to}"
             except HangproofError as error:
                 self._saved, session.exitstatus = f"error: {error}", pytest.ExitCode.USAGE_ERROR
@@ -78,4 +71,4 @@ class _Comparison:
             terminalreporter.line(printable(line))
 
     def _before(self, name: str) -> Result | None:
-        return self._known.result(name, self._versions) if self._known else None
+        return self._known.result(name, installed_versions()) if self._known else None

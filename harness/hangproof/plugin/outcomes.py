@@ -21,7 +21,7 @@ def register(config: pytest.Config) -> None:
 
 
 def result_of(report: pytest.TestReport) -> Result | None:
-    """None for a phase that decides nothing. Of several results for a test, the first failure counts."""
+    """None for a phase that decides nothing."""
     verdict = getattr(report, "hangproof_verdict", None)
     if report.failed or hasattr(report, "hangproof_known"):
         if verdict and Result.of(verdict).failed:
@@ -32,12 +32,11 @@ def result_of(report: pytest.TestReport) -> Result | None:
     if report.skipped:
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
         return Result(SKIPPED, summary=reason.removeprefix("Skipped: "))
-    return Result("pass") if report.when == "call" else None
-
-
-def note(results: dict[str, Result], name: str, result: Result | None) -> None:
-    if result and not (name in results and results[name].failed):
-        results[name] = result
+    return (
+        Result("pass", collectives=getattr(report, "hangproof_collectives", None))
+        if report.when == "call"
+        else None
+    )
 
 
 def verdict_of(item: pytest.Item, call: pytest.CallInfo[None]) -> Verdict | None:
@@ -55,7 +54,7 @@ class _Outcomes:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if verdict := verdict_of(item, call):
-            stored = as_json(verdict) | {"stacks": []}
+            stored: dict[str, Any] = as_json(verdict) | {"stacks": []}
             slugs = {"outcome": str(verdict.outcome), "cause": verdict.cause and str(verdict.cause)}
             vars(report)["hangproof_verdict"] = stored | slugs  # plain data, for xdist to send
         return report

@@ -149,7 +149,7 @@ def _field(owner: object, key: str, kind: type, place: str) -> Any:
     if not isinstance(owner, dict) or key not in owner:
         raise UsageError(f'{place} has no "{key}"')
     if not isinstance(owner[key], kind):
-        wanted = {str: "text", list: "a list in [ ]", dict: "names and values in { }"}[kind]
+        wanted = {"str": "text", "list": "a list in [ ]", "dict": "names and values in { }"}[kind.__name__]
         raise UsageError(f'in {place}, "{key}" must be {wanted}')
     return owner[key]
 

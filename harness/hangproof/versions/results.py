@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib.metadata
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +50,16 @@ class Result:
 
     def __str__(self) -> str:
         return f"{self.outcome} ({self.cause})" if self.cause else self.outcome
+
+
+@functools.cache
+def installed_versions() -> Versions:
+    """Those of this process."""
+    versions = {"python": "{}.{}".format(*sys.version_info)}
+    for package in FRAMEWORKS:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package).partition("+")[0]
+    return versions
 
 
 def is_regression(before: Result | None, now: Result) -> bool:

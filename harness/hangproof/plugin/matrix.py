@@ -1,0 +1,54 @@
+"""`hangproof matrix -- pytest` loads this through PYTEST_PLUGINS, to hear of each test.
+
+PYTEST_DONT_REWRITE
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+_OLDEST_PYTHON = (3, 10)  # so the rest of hangproof is imported late
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if sys.version_info[:2] < _OLDEST_PYTHON:
+        return  # the command's own result has to do
+    from hangproof.plugin import RANK_PLUGIN, outcomes
+    from hangproof.versions import sessions
+
+    file = os.environ.pop(sessions.VARIABLE, None)  # a pytest that a test starts is that test's business
+    if (file or hasattr(config, "workerinput")) and not config.pluginmanager.has_plugin(RANK_PLUGIN):
+        outcomes.register(config)
+        config.pluginmanager.register(_Teller(file))
+
+
+class _Teller:
+    def __init__(self, file: str | None) -> None:
+        self._file = file
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        from hangproof.plugin import outcomes
+        from hangproof.versions import collectives
+
+        report = yield
+        verdict = outcomes.verdict_of(item, call)
+        if verdict and verdict.outcome == "pass" and call.when == "call":  # its folder is about to be removed
+            vars(report)["hangproof_collectives"] = collectives.profile(
+                collectives.histories_in(Path(verdict.run_dir))
+            )
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        from hangproof.plugin import outcomes
+        from hangproof.versions import sessions
+
+        if self._file and (result := outcomes.result_of(report)):
+            sessions.append(self._file, report.nodeid, result)
