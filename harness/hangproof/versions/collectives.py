@@ -16,6 +16,7 @@ from hangproof.model.frames import Frame
 from hangproof.model.history import Call, History
 from hangproof.model.operations import FORMING_OPS, STORE_WAIT
 
+_INSTALLED = "-packages/"
 # Frames that only pass a collective on. The line that matters is the one that asked for it.
 _PLUMBING = re.compile(
     r"/torch/distributed/(distributed_c10d|c10d_logger)\.py:|/torch/(_ops|_dynamo/eval_frame|utils/_contextlib)\.py:"
@@ -123,10 +124,13 @@ def _sources(calls: list[Call], history: History) -> list[Source]:
 
 
 def _describe(call: Call, history: History) -> Source:
-    stack, user = call.site.stack, call.site.user_frame
+    stack = call.site.stack
+    # Any installed package may be the one that varies, so none of them counts as the user's code here.
+    own = [f for f in (*stack, *call.site.origin) if not f.library and _INSTALLED not in f.file]
+    user = own[-1] if own else None
     asking = (f for f in reversed(stack) if not f.library or not _PLUMBING.search(f"{f.file}:{f.function}"))
     frame = next(asking, Frame("", 0, ""))
-    hidden = adapters.hidden_call(stack)
+    hidden, (_, installed, file) = adapters.hidden_call(stack), frame.file.rpartition(_INSTALLED)
     return Source(
         call.op,
         0,
@@ -134,8 +138,8 @@ def _describe(call: Call, history: History) -> Source:
         0,
         hidden.name if hidden else "",
         call.site.label,
-        frame.library,
-        frame.file.rpartition("-packages/")[2],
+        file.partition("/")[0].removesuffix(".py") if installed else frame.library,
+        file,
         frame.line,
         frame.function,
         (history.sources.text(frame.file, frame.line) or "").strip()[:200],

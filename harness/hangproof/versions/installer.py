@@ -80,7 +80,7 @@ def _uv(*args: str) -> str:
     done = children.run([_program(), "--color=never", "--no-progress", *args], env=env)
     if done.status:
         reason = done.err[max(done.err.find("error:"), done.err.find("\N{MULTIPLICATION SIGN}"), 0) :]
-        words = re.sub(r"[\u00d7\u2500-\u25ff]|^error:", " ", reason).split()
+        words = re.sub(r"[\u00d7\u2500-\u25ff]|^error:", " ", reason.partition("hint:")[0]).split()
         raise Refused(" ".join(words).replace(" cause:", ":")[:700] or f"uv ended with status {done.status}")
     return done.out
 

@@ -28,9 +28,9 @@ _LAUNCHER = str(Path(__file__).with_name("launcher.py"))
 _OLDEST_WORKER = (3, 10)
 
 
-class Interrupted(BaseException):
+class Interrupted(SystemExit):
     def __init__(self, number: int) -> None:
-        self.number = number
+        super().__init__(128 + number)
 
 
 @contextlib.contextmanager

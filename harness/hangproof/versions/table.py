@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from hangproof.model.wording import count_of, join_words
+from hangproof.model.wording import count_of
 from hangproof.report.table import align
 from hangproof.report.text import printable
 from hangproof.versions.matrix import Cell, Matrix
@@ -17,7 +17,6 @@ from hangproof.versions.results import SKIPPED, UNAVAILABLE, Result
 FORMAT = 1
 TITLE = "# hangproof matrix"
 _MAX_REPORTS = 3
-_MAX_ROWS_NAMED = 3
 
 
 class _Item(NamedTuple):
@@ -135,20 +134,22 @@ def _unanswered(matrix: Matrix) -> list[_Item]:
             where = "" if cell.result.outcome == SKIPPED else f"{cell.column.name}: "
             alike.setdefault(f"{where}{shown(cell.result)}: {cell.result.summary}", []).append(cell)
     return [
-        _Item(text + ("" if cells[0].column.problem else _rows(matrix, cells)))
+        _Item(text + ("" if cells[0].column.problem else _rows(matrix, [cell.row for cell in cells])))
         for text, cells in alike.items()
     ]
 
 
 def _changes(matrix: Matrix) -> list[_Item]:
-    alike: dict[_Item, list[Cell]] = {}
+    """A line of a framework is shown once, with the figures of the first row that reaches it."""
+    alike: dict[Hashable, tuple[_Item, list[str]]] = {}
     for column in matrix.columns:
-        for cell in (cell for cell in matrix.cells if cell.column is column and cell.compared_with):
-            for change in cell.changes:
-                since = cell.compared_with.heading if cell.compared_with else ""
-                item = _Item(f"Since {since}, {column.name} {change.sentence}", change.source.text)
-                alike.setdefault(item, []).append(cell)
-    return [item._replace(text=item.text + _rows(matrix, cells)) for item, cells in alike.items()]
+        for cell in (cell for cell in matrix.cells if cell.column is column):
+            since = cell.compared_with.heading if cell.compared_with else ""
+            for kind, source, sentence in cell.changes:
+                item = _Item(f"Since {since}, {column.name} {sentence}", source.text)
+                key = (since, column.name, kind, source.op, source.file, source.line)
+                alike.setdefault(key, (item, []))[1].append(cell.row)
+    return [item._replace(text=item.text + _rows(matrix, rows)) for item, rows in alike.values()]
 
 
 def _failures(matrix: Matrix, known_as: str) -> list[_Item]:
@@ -164,11 +165,9 @@ def _failures(matrix: Matrix, known_as: str) -> list[_Item]:
     return items
 
 
-def _rows(matrix: Matrix, cells: list[Cell]) -> str:
-    rows = list(dict.fromkeys(cell.row for cell in cells))
-    if len(rows) > _MAX_ROWS_NAMED:
-        rows[_MAX_ROWS_NAMED - 1 :] = [f"{len(rows) - _MAX_ROWS_NAMED + 1} more"]
-    return f" [{join_words(rows)}]" if len(matrix.rows) > 1 else ""
+def _rows(matrix: Matrix, rows: list[str]) -> str:
+    first, *others = dict.fromkeys(rows)
+    return f" [{first}{f'; also {len(others)} more' if others else ''}]" if len(matrix.rows) > 1 else ""
 
 
 def _conclusion(matrix: Matrix, known_as: str) -> str:

@@ -1,0 +1,30 @@
+name: newest releases
+
+on:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  catalogue:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: pip install --upgrade ".[lightning]"
+      - run: hangproof matrix --baseline repros/hangproof_repros/releases.json --out matrix
+      - run: cat matrix/matrix.md >> "$GITHUB_STEP_SUMMARY"
+        if: always() && hashFiles('matrix/matrix.md') != ''
+      - uses: actions/upload-artifact@v4
+        if: failure()
+        with:
+          name: runs
+          path: matrix
