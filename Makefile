@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-releases lint bench install
+.PHONY: demo test test-releases endurance lint bench install
 
 demo: install
 	$(BIN)/hangproof repros --verbose log_dir_rank_zero
@@ -17,6 +17,9 @@ test: install
 test-releases: install
 	$(BIN)/pytest -m releases $(ONLY)
 
+endurance: install
+	$(BIN)/pytest endurance $(ONLY)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,7 +27,7 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python -m benchmarks $(ONLY)
 
 install: $(VENV)/installed
 

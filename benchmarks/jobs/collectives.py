@@ -35,6 +35,6 @@ if sys.argv[1:] == ["an empty kernel"]:  # what any recorder in Python pays to s
 dist.init_process_group("gloo")
 rounds = [microseconds_per_call(27) for _ in range(21)]
 if dist.get_rank() == 0:
-    Path("microseconds").write_text(json.dumps(rounds[1:]))
+    Path("samples").write_text(json.dumps(rounds[1:]))
 dist.barrier()
 dist.destroy_process_group()

@@ -19,4 +19,4 @@ class TestSum(MultiProcessTestCase):
         assert total.sum() == 8
         dist.destroy_process_group()
 
-    test_0 = test_1 = test_2 = test_3 = test_4 = test_5 = _sum
+    test_0 = test_1 = test_2 = test_3 = test_4 = test_5 = test_6 = _sum

@@ -1,0 +1,31 @@
+"""Measure hangproof beside its peers, in one run. Usage: python -m benchmarks [NAME...]"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import judging, launching, naming, overhead
+
+BENCHMARKS: dict[str, Callable[[Path], None]] = {
+    "tests": launching.further_tests,
+    "cold": launching.cold_run,
+    "verdict": launching.verdict_delay,
+    "recording": overhead.recording_cost,
+    "step": overhead.training_step,
+    "supervisor": overhead.supervisor_cost,
+    "judge": judging.many_ranks,
+    "culprits": naming.culprit_lines,
+    "hunt": launching.hunt_rate,
+    "long": overhead.long_job,
+}
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        sys.exit(f"error: no benchmark is called {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            BENCHMARKS[name](Path(folder))

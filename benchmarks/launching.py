@@ -1,0 +1,85 @@
+"""How long it takes to start a job, and to hear of its hang."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import sys
+import time
+import xml.etree.ElementTree as ElementTree
+from pathlib import Path
+
+from torch.distributed.constants import default_pg_timeout
+
+import hangproof
+from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietly, spread, timed
+
+
+def further_tests(scratch: Path) -> None:
+    """The time of each two-rank test after the first, as pytest reports it."""
+    files = {
+        "MultiProcessTestCase": "under_multi_process_test_case",
+        "MultiProcContinuousTest": "under_multi_proc_continuous_test",
+        "hangproof": "under_ranks",
+    }
+    seconds = {}
+    for name, file in files.items():
+        report = scratch / f"{file}.xml"
+        options = [
+            "-c",
+            os.devnull,
+            f"--rootdir={JOBS}",
+            "--noconftest",
+            "-p",
+            "no:cacheprovider",
+            f"--junitxml={report}",
+        ]
+        quietly([sys.executable, "-m", "pytest", *options, JOBS / f"{file}.py"], scratch)
+        seconds[name] = [float(case.attrib["time"]) for case in ElementTree.parse(report).iter("testcase")][
+            1:-1
+        ]
+    compare("each further two-rank test (target: 1/25)", seconds, "s", 3)
+
+
+def cold_run(scratch: Path) -> None:
+    """The whole command, in alternating runs."""
+    for script in ("one_sum.py", "training.py"):
+        launchers = {"torchrun": [*TORCHRUN, "--nproc-per-node=2"], "hangproof run": [*HANGPROOF, "run"]}
+        seconds: dict[str, list[float]] = {name: [] for name in launchers}
+        for _ in range(ROUNDS):
+            for name, argv in launchers.items():
+                seconds[name].append(timed([*argv, JOBS / script], scratch))
+        compare(f"one cold run of {script} (target: no slower)", seconds, "s")
+
+
+def verdict_delay(scratch: Path) -> None:
+    """From the last rank's blocking call until `run` has returned, with every process gone."""
+    from torch.testing._internal.common_distributed import TIMEOUT_DEFAULT
+
+    timeouts = {"gloo": default_pg_timeout.total_seconds(), "MultiProcessTestCase": TIMEOUT_DEFAULT}
+    print("last rank blocked to verdict (target: 0.2 s)")
+    for kind in ("mismatch", "cycle"):
+        delays = []
+        for _ in range(2 * ROUNDS):
+            hangproof.run(JOBS / "hang.py", args=[kind], cwd=scratch, out=scratch / "runs", expect="hang")
+            delays.append(time.time() - max(float(path.read_text()) for path in scratch.glob("blocked-*")))
+        middle = statistics.median(delays)
+        ratios = ", ".join(
+            f"1/{limit / middle:,.0f} of {name}'s {limit:g} s" for name, limit in timeouts.items()
+        )
+        print(f"  {kind:26}", spread(delays, "s", 3), ratios)
+
+
+def hunt_rate(scratch: Path) -> None:
+    """Trials per second over a whole hunt, its start included, beside launches of the same job by torchrun."""
+    script = JOBS / "training.py"
+    launches = [timed([*TORCHRUN, "--nproc-per-node=2", script], scratch) for _ in range(ROUNDS)]
+    start = time.monotonic()
+    hangproof.hunt(script, seed=0, cwd=scratch, out=scratch / "runs")
+    trials = json.loads((scratch / "runs/report.json").read_text())["hunt"]["trials"]
+    rate, theirs = trials / (time.monotonic() - start), 1 / statistics.median(launches)
+    print("runs of a small DDP job per second")
+    print(f"  hangproof hunt         {rate:.2f} ({trials} trials)")
+    print(f"  torchrun               {theirs:.3f}, each taking", spread(launches, "s"))
+    print(f"  ratio                  {rate / theirs:.1f} (target: 15)")

@@ -1,0 +1,62 @@
+"""For how many of the catalogue's bugs the user is shown the line to blame."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import hangproof
+from benchmarks.common import TORCHRUN
+from hangproof_repros.catalogue import SCENARIOS, Scenario
+
+_LIMIT = 60
+# torch says nothing until its timeout, so that is cut from 30 minutes to 8 s, whatever the job asks for.
+_SITECUSTOMIZE = """
+import os
+if "RANK" in os.environ:
+    import datetime, torch.distributed as dist
+    def shortened(original):
+        return lambda *args, **kwargs: original(*args, **{**kwargs, "timeout": datetime.timedelta(seconds=8)})
+    dist.init_process_group, dist.new_group = shortened(dist.init_process_group), shortened(dist.new_group)
+"""
+
+
+def culprit_lines(scratch: Path) -> None:
+    """The peers get credit for the line anywhere in any rank's traceback; hangproof, only for naming it first."""
+    (scratch / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+    bugs = [scenario for scenario in SCENARIOS if scenario.cause and not scenario.unavailable()]
+    print(f"bugs, of {len(bugs)}, whose line is shown (target: all)")
+    for name, level in (("plain torch", "OFF"), ("DETAIL", "DETAIL")):
+        with ThreadPoolExecutor(2) as pool:
+            shown = list(pool.map(_torch_shows, bugs, [level] * len(bugs), [scratch] * len(bugs)))
+        _print(name, bugs, shown)
+    _print("hangproof", bugs, [_named(bug, scratch) for bug in bugs])
+
+
+def _print(name: str, bugs: list[Scenario], shown: list[bool]) -> None:
+    missed = ", ".join(bug.name for bug, found in zip(bugs, shown, strict=True) if not found)
+    print(f"  {name:26} {sum(shown)}{f'; not {missed}' if missed else ''}", flush=True)
+
+
+def _torch_shows(bug: Scenario, level: str, scratch: Path) -> bool:
+    env = {**os.environ, "PYTHONPATH": str(scratch), "TORCH_DISTRIBUTED_DEBUG": level}
+    argv, cwd = [*TORCHRUN, "--nproc-per-node=2", str(bug.script)], tempfile.mkdtemp(dir=scratch)
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        with subprocess.Popen(argv, cwd=cwd, env=env, stdout=log, stderr=log) as launcher:
+            try:
+                launcher.wait(_LIMIT)
+            except subprocess.TimeoutExpired:
+                print(f"  ({bug.name} was ended after {_LIMIT} s)", file=sys.stderr)
+                launcher.terminate()
+        log.seek(0)
+        return f'{bug.script.name}", line {bug.line},' in log.read()
+
+
+def _named(bug: Scenario, scratch: Path) -> bool:
+    cwd = Path(tempfile.mkdtemp(dir=scratch))
+    verdict = hangproof.run(bug.script, cwd=cwd, out=cwd / "out", stall=bug.stall(fixed=False), check=False)
+    return [(site.file, site.line) for site in verdict.sites[:1]] == [(str(bug.script), bug.line)]

@@ -1,0 +1,82 @@
+"""What a job pays for being recorded and supervised."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietly, spread
+
+LONG_CALLS = 2_000_000
+
+
+def _samples(scratch: Path, script: str, nproc: int, how: str) -> list[float]:
+    launcher = [*TORCHRUN, f"--nproc-per-node={nproc}"]
+    launcher = [*HANGPROOF, "run", f"-n{nproc}"] if how == "hangproof" else launcher
+    env = {**os.environ, "TORCH_DISTRIBUTED_DEBUG": "DETAIL" if how == "DETAIL" else "OFF"}
+    quietly([*launcher, JOBS / script, how], scratch, env=env)
+    samples: list[float] = json.loads((scratch / "samples").read_text())
+    return samples
+
+
+def recording_cost(scratch: Path) -> None:
+    """The calling thread's CPU time per all_reduce: the median of 20 rounds, in alternating runs."""
+    for nproc in (1, 2):
+        medians: dict[str, list[float]] = {
+            how: [] for how in ("torchrun", "an empty kernel", "DETAIL", "hangproof")
+        }
+        for _ in range(ROUNDS):
+            for how, runs in medians.items():
+                runs.append(statistics.median(_samples(scratch, "collectives.py", nproc, how)))
+        compare(f"CPU per collective, {nproc} rank(s) (target: 30 µs added)", medians, "µs", 1)
+
+
+def training_step(scratch: Path) -> None:
+    """The median step of each of several alternating runs."""
+    medians: dict[str, list[float]] = {"torchrun": [], "hangproof": []}
+    for _ in range(2 * ROUNDS):
+        for how, runs in medians.items():
+            runs.append(statistics.median(_samples(scratch, "steps.py", 2, how)))
+    compare("a DDP training step (target: x1.01)", medians, "ms")
+
+
+def supervisor_cost(scratch: Path) -> None:
+    """From the 12th second of that job on, when the supervisor has settled, in windows of 4 s."""
+    for front in (["run"], ["watch", "--", *TORCHRUN, "--nproc-per-node=2"]):
+        argv = [*HANGPROOF, *front, str(JOBS / "steps.py"), "for ever"]
+        with subprocess.Popen(argv, cwd=scratch, stderr=subprocess.DEVNULL) as supervisor:
+            time.sleep(12)
+            shares = []
+            for _ in range(ROUNDS):
+                before = _cpu_seconds(supervisor.pid)
+                time.sleep(4)
+                shares.append((_cpu_seconds(supervisor.pid) - before) / 4 * 100)
+            peak = Path(f"/proc/{supervisor.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+            supervisor.terminate()
+        print(f"the supervisor of `{front[0]}` (target: 3% of a core, 100 MB)")
+        print(f"  {spread(shares, '%')}, {int(peak) / 1000:.0f} MB", flush=True)
+
+
+def _cpu_seconds(pid: int) -> float:
+    return (
+        sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    )
+
+
+def long_job(scratch: Path) -> None:
+    """Memory and disk under `hangproof watch`, early and late in two million collectives.
+
+    It has one rank: between two, on two cores, gloo itself would need an hour.
+    """
+    launch = f"{' '.join(TORCHRUN)} --nproc-per-node=1 {JOBS / 'long.py'} {LONG_CALLS} $SUPERVISOR"
+    watch = f"export SUPERVISOR=$$; exec {sys.executable} -m hangproof watch --out runs -- {launch}"
+    subprocess.run(["sh", "-c", watch], cwd=scratch, check=True, capture_output=True)
+    first, *_, last = json.loads((scratch / "samples").read_text())
+    print(f"megabytes after {LONG_CALLS // 10:,} and after {LONG_CALLS:,} collectives")
+    for name in first:
+        print(f"  {name:22} {first[name]:.1f}, then {last[name]:.1f}: x{last[name] / first[name]:.2f}")
