@@ -17,7 +17,8 @@ from hangproof.launch.lookout import Lookout
 from hangproof.launch.ranks import Ranks
 from hangproof.launch.supervisor import Supervisor
 from hangproof.launch.watcher import Watcher
-from hangproof.ledger import archive
+from hangproof.ledger import archive, pruning
+from hangproof.ledger.checkpoint import Checkpoint
 from hangproof.ledger.folder import RunFolder
 from hangproof.ledger.node import NodeState
 from hangproof.ledger.run import RunRecord
@@ -26,6 +27,7 @@ from hangproof.model.errors import HangproofError, UsageError
 from hangproof.model.history import History
 from hangproof.model.job import Job, WatchedJob
 from hangproof.model.verdict import Verdict, as_json
+from hangproof.pages import Page
 from hangproof.rank import main as rank_main
 from hangproof.verdicts import conclude, conclude_watch
 
@@ -48,22 +50,28 @@ def run_job(
     echo: bool = True,
     reused: bool = True,
     announce: Callable[[Verdict], None] = lambda _: None,
+    html: bool | None = None,
 ) -> Result:
-    """`home` is where `.hangproof` goes. `reused` says that this process will run more jobs."""
+    """`home` is where `.hangproof` goes. `reused` says that this process will run more jobs.
+
+    `html` says whether to write report.html. By default, a run that does not pass gets one.
+    """
     check(job)
     folder = RunFolder.create(out, home or job.cwd)
-    record, ranks = RunRecord(folder, job.nproc), Ranks(job, folder, echo)
+    record, ranks, page = RunRecord(folder, job.nproc), Ranks(job, folder, echo), Page(folder, html)
     with signals.deferred() as received:
         try:
             with contextlib.closing(ranks):
                 ranks.start(reused, received)
                 with kept_if_possible():
-                    start, seeds = "fork" if ranks.forked else "spawn", ranks.hash_seeds
-                    archive.describe(folder, job, world_size=job.nproc, start=start, hash_seeds=seeds)
+                    start = "fork" if ranks.forked else "spawn"
+                    archive.describe(folder, job, ranks.hash_seeds, world_size=job.nproc, start=start)
                 supervisor = Supervisor(ranks, record, received)
                 ending = supervisor.watch(job.limits)
                 supervisor.take_stacks(ending)
-                verdict = conclude(supervisor.referee, ending, job.backend, folder.path, job.faults)
+                verdict = conclude(
+                    supervisor.referee, ending, job.backend, folder.path, job.faults, page, record.seating
+                )
                 rank_signal = next(
                     (log.signals[0] for log in record.history.ranks.values() if log.signals), 0
                 )
@@ -75,7 +83,7 @@ def run_job(
         verdict = replace(verdict, exit_codes=[ranks.exit_codes.get(rank) for rank in range(job.nproc)])
         for seat in () if ranks.survivors else record.seating.values():
             archive.shrink(seat.stem)
-        _publish(verdict, folder, announce, ranks.survivors)
+        _publish(verdict, folder, page, announce, ranks.survivors)
     return Result(verdict, received[0] if received else 0, rank_signal, attempts=[record.history])
 
 
@@ -87,12 +95,14 @@ def watch_job(
     echo: bool | None = None,
     announce: Callable[[Verdict], None] = lambda _: None,
     stands_for_command: bool = False,
+    html: bool | None = None,
 ) -> Result:
     """`announce` also gets findings that leave the job running. With `stands_for_command`, our signals are its."""
     check(job)
     folder = RunFolder.create(out, home or job.cwd)
     command = Command(job, folder, echo)
-    lookout = Lookout(command, folder)
+    lookout, page = Lookout(command, folder), Page(folder, html)
+    lookout.census.checkpoint = Checkpoint(folder, lookout.census.sources)
 
     def judge(ending: Ending, *notes: str) -> Verdict:
         now = time.monotonic()
@@ -100,12 +110,16 @@ def watch_job(
         notes += tuple(
             f"the node that writes {name} has gone silent, so its record may be stale" for name in silent
         )
-        return conclude_watch(
-            lookout.census, lookout.referees, ending, job.backend, folder.path, job.faults, notes
+        verdict = conclude_watch(
+            lookout.census, lookout.referees, ending, job.backend, folder.path, job.faults, notes, page
         )
+        lookout.state.sources = lookout.census.sources.as_json()
+        lookout.save()
+        archive.correct_versions(folder, [referee.history for referee in lookout.referees])
+        return verdict
 
     def report(ending: Ending) -> None:
-        _publish(judge(ending, LEFT_RUNNING), folder, announce)
+        _publish(judge(ending, LEFT_RUNNING), folder, page, announce)
 
     forwarding = signals.passed_on(command.send) if stands_for_command else contextlib.nullcontext()
     with signals.deferred() as received, forwarding:
@@ -118,15 +132,13 @@ def watch_job(
                 ending = watcher.watch(report)
                 watcher.freeze(ending)
                 verdict = judge(ending)
-                lookout.state.sources = lookout.census.sources.as_json()
-                lookout.save()
                 if ending.signal:
-                    _publish(verdict, folder, announce)  # now: the handlers may take long
+                    _publish(verdict, folder, page, announce)  # now: the handlers may take long
                     watcher.ask_to_stop(ending)
         except OSError as error:
             raise HangproofError(f"cannot run the command: {error}") from None
         lookout.shrink()
-        _publish(verdict, folder, (lambda _: None) if ending.signal else announce, command.survivors)
+        _publish(verdict, folder, page, (lambda _: None) if ending.signal else announce, command.survivors)
     return Result(
         verdict,
         received[0] if received else 0,
@@ -136,13 +148,23 @@ def watch_job(
 
 
 def _publish(
-    verdict: Verdict, folder: RunFolder, announce: Callable[[Verdict], None], survivors: Sequence[int] = ()
+    verdict: Verdict,
+    folder: RunFolder,
+    page: Page,
+    announce: Callable[[Verdict], None],
+    survivors: Sequence[int] = (),
 ) -> None:
     if survivors:
         print(f"hangproof: warning: could not kill the processes {survivors}", file=sys.stderr)
     with kept_if_possible():
         folder.write_report(as_json(verdict))
     announce(verdict)
+    try:
+        page.write(verdict)
+    except Exception as error:  # the verdict stands without it, and ranks may yet have to be stopped
+        print(f"hangproof: warning: could not write the page: {error!r}", file=sys.stderr)
+    if folder.out is None:
+        pruning.prune(folder.path.parent)
 
 
 def check(job: Job | WatchedJob) -> None:

@@ -1,39 +1,63 @@
-"""Judge stored runs again. Several folders are merged as the nodes of one job."""
+"""Judge a stored run again, or a job's Flight Recorder dumps. Several folders are the nodes of one job."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from hangproof.judge import waiting
+from hangproof.judge.attempts import is_provable
+from hangproof.judge.explaining import name_call
 from hangproof.judge.referee import Referee
-from hangproof.ledger import records
+from hangproof.judge.snapshots import diagnose_snapshots
+from hangproof.ledger import salvage
 from hangproof.ledger.census import Census
-from hangproof.ledger.folder import RUN, RunFolder, runs_in
+from hangproof.ledger.flight import assembly, files
+from hangproof.ledger.folder import PAGE, REPORT, RunFolder, runs_in
 from hangproof.ledger.node import Fate, NodeState
 from hangproof.ledger.roster import Seat
+from hangproof.ledger.run import Attempt
 from hangproof.model.diagnosis import Ending
 from hangproof.model.errors import HangproofError, UsageError
-from hangproof.model.faults import Fault, parse_all
+from hangproof.model.history import History, RankLog
 from hangproof.model.verdict import Verdict
-from hangproof.verdicts import conclude_watch
+from hangproof.model.wording import name_ranks
+from hangproof.pages import Page
+from hangproof.verdicts import conclude_watch, write_up
+
+_MOST_WAITS = 4
 
 
-def explain(paths: Sequence[Path], out: Path | None = None) -> Verdict:
-    """`out` is where the caller will keep the report."""
-    folders = list(
-        {os.path.realpath(f.path): f for path in paths for f in _nodes_in(path.absolute())}.values()
-    )
-    census = Census()
-    backend, faults = max(map(_asked_for, folders), key=lambda asked: (len(asked[1]), asked[0] or ""))
-    for folder in folders:
-        state = census.nodes[str(folder.path)] = NodeState.load(folder) or NodeState()
-        try:
-            census.sources.add(state.sources)
-        except (KeyError, TypeError, ValueError):
-            raise HangproofError(f"the source lines in {folder.path} are damaged") from None
-        census.discover(folder, lambda _: True)
+def explain(paths: Sequence[Path], out: Path | None = None, page: Page | None = None) -> Verdict:
+    """`out` is where the caller will keep the report, and the `page`."""
+    folders: dict[str, RunFolder] = {}
+    dumps: dict[str, Path] = {}
+    for path in map(Path.absolute, paths):
+        nodes = _nodes_in(path)
+        folders |= {os.path.realpath(node.path): node for node in nodes}
+        dumps |= {os.path.realpath(file): file for file in ([] if nodes else _dumps_in(path))}
+    if folders and dumps:
+        folder, dump = next(iter(folders)), next(iter(dumps))
+        raise UsageError(f"{folder} is a run folder and {dump} is not; explain them one at a time")
+    if page:
+        page.nodes = list(folders.values())
+    if dumps:
+        return _explain_dumps(list(dumps.values()), out, page)
+    return _explain_run(list(folders.values()), out, page)
+
+
+def _explain_dumps(dumps: list[Path], out: Path | None, page: Page | None) -> Verdict:
+    history, timeouts, notes, is_aligned = assembly.assemble(files.read(dumps))
+    found = diagnose_snapshots(history, timeouts, is_aligned)
+    return write_up(history, replace(found, notes=(*notes, *found.notes)), out or dumps[0].parent, page)
+
+
+def _explain_run(folders: list[RunFolder], out: Path | None, page: Page | None) -> Verdict:
+    census, notes = Census(foreign=True), list[str]()
+    asked = [salvage.open_node(census, folder, notes) for folder in folders]
+    described = max(asked, key=lambda described: (len(described.faults), described.backend or ""))
     _check_one_job(census)
 
     def fate_of(seat: Seat) -> Fate:
@@ -49,47 +73,88 @@ def explain(paths: Sequence[Path], out: Path | None = None) -> Verdict:
             log = attempt.history.ranks[rank]
             if reader.position < (fate_of(attempt.seating[rank]).records or 0):
                 log.gap = log.gap or "the ledger is cut short"
+        notes += _judge_without_gaps(attempt)
+    logs = [log for attempt in attempts[-1:] for log in attempt.history.ranks.values()]
+    if notes or any(log.gap for log in logs) or salvage.lacks_ledgers(census):
+        notes += salvage.earlier_verdict(folders[0])
     referees = [Referee(attempt.history) for attempt in attempts]
-    return conclude_watch(census, referees, Ending("unknown"), backend, out or folders[0].path, faults)
+    if referees and not any(node.ending for node in census.nodes.values()) and not is_provable(referees[-1]):
+        notes += _last_waits(referees[-1].history)
+    run_dir = out or folders[0].path
+    return conclude_watch(
+        census, referees, Ending("unknown"), described.backend, run_dir, described.faults, notes, page
+    )
+
+
+def _last_waits(history: History) -> list[str]:
+    """The job may have been healthy, so this is no verdict."""
+    alike: dict[tuple[str, str], list[int]] = {}
+    for rank, call in waiting.pending_calls(history).items():
+        if missing := waiting.missing_ranks(history, call):
+            alike.setdefault((name_call(call), name_ranks(missing)), []).append(rank)
+    return [
+        f"where the record ends, {name_ranks(ranks)} {'were' if ranks[1:] else 'was'} waiting in {call} for {missing}"
+        for (call, missing), ranks in list(alike.items())[:_MOST_WAITS]
+    ]
+
+
+def _judge_without_gaps(attempt: Attempt) -> list[str]:
+    """Where the whole ledgers prove a mismatch among themselves, treat the others as missing."""
+    history = attempt.history
+    gaps = {rank: log.gap for rank, log in history.ranks.items() if log.gap}
+    found = Referee(history).mismatches() if gaps else []
+    if not found or any(not gaps.keys().isdisjoint((m.one.rank, m.other.rank)) for m in found):
+        return []
+    history.ranks |= {rank: RankLog(rank, absent=True) for rank in gaps}
+    for calls in (calls for slots in history.slots.values() for calls in slots.values()):
+        for rank in gaps:
+            calls.pop(rank, None)
+    return [
+        f"{name_ranks(r for r in gaps if gaps[r] == gap)} could not be judged: {gap}"
+        for gap in dict.fromkeys(gaps.values())
+    ]
 
 
 def _nodes_in(path: Path) -> list[RunFolder]:
     """A run folder, or the latest in a folder of them, with the other nodes that lie beside it."""
-    if not path.exists():
-        raise UsageError(f"no such folder: {path}")
-    path = path.parent if path.is_file() and path.name == "report.json" else path
+    if not os.path.exists(path):
+        raise UsageError(f"no such folder or file: {path}")
+    path = path.parent if path.is_file() and path.name in (REPORT, PAGE) else path
     inside = [
         folder for parent in (path, path / "runs", path / ".hangproof/runs") for folder in runs_in(parent)
     ]
-    runs = [folder for folder in (*inside, RunFolder(path)) if folder.ledgers.is_dir()]
-    if not runs:
-        raise UsageError(f"{path} is not a hangproof run folder, and has none in it")
-    own = NodeState.load(runs[-1]) or NodeState()
+    runs = [folder for folder in (*inside, RunFolder(path)) if os.path.isdir(folder.ledgers)]
+    # A working folder may hold both today's dumps and last week's runs.
+    if not runs or (runs[-1].path.parent not in (path, path.parent) and files.in_folder(path)):
+        return []
+    own = _state_of(runs[-1]) or NodeState()
     return [runs[-1], *(other for other in runs[-1].siblings() if _is_peer(own, other))]
 
 
-def _is_peer(own: NodeState, other: RunFolder) -> bool:
+def _dumps_in(path: Path) -> list[Path]:
+    if path.is_file() and path.name not in (REPORT, PAGE):
+        return [path]
+    found = files.in_folder(path) if path.is_dir() else []
+    if not found:
+        raise UsageError(
+            f"{path} is not a hangproof run folder, and has none in it, nor a Flight Recorder dump "
+            "whose name ends in its rank"
+        )
+    return found
+
+
+def _state_of(folder: RunFolder) -> NodeState | None:
     try:
-        state = NodeState.load(other) if own.peers or own.tokens else None
-    except HangproofError:
-        return False
+        return NodeState.load(folder)
+    except HangproofError:  # it is named when the folder is read
+        return None
+
+
+def _is_peer(own: NodeState, other: RunFolder) -> bool:
+    state = _state_of(other) if own.peers or own.tokens else None
     if state is None or (own.tokens and state.tokens):
         return state is not None and bool(own.tokens & state.tokens)
     return other.path.name in own.peers
-
-
-def _asked_for(folder: RunFolder) -> tuple[str | None, tuple[Fault, ...]]:
-    path = folder.path / RUN
-    try:
-        described = json.loads(path.read_bytes())
-        stored_format, backend = described["format"], described["backend"]
-    except FileNotFoundError:  # the disk was full
-        return None, ()
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        raise HangproofError(f"{path} is damaged") from None
-    if stored_format != records.FORMAT:
-        raise HangproofError(f"{path} has format {stored_format}; this hangproof reads {records.FORMAT}")
-    return backend and str(backend), parse_all(described.get("faults", ()))
 
 
 def _check_one_job(census: Census) -> None:

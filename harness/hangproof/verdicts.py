@@ -13,12 +13,15 @@ from hangproof.judge import attempts, injected
 from hangproof.judge.diagnose import diagnose, observed_backends
 from hangproof.judge.referee import Referee
 from hangproof.ledger.census import Census
-from hangproof.ledger.folder import REPORT
+from hangproof.ledger.folder import RunFolder, is_our_page
+from hangproof.ledger.roster import Seating
+from hangproof.ledger.sources import SourceStore
 from hangproof.model.diagnosis import Diagnosis, Ending, Injection
 from hangproof.model.faults import Fault
 from hangproof.model.history import History
 from hangproof.model.verdict import Cause, Outcome, Site, Verdict
 from hangproof.model.wording import count_of
+from hangproof.pages import Page
 from hangproof.report.table import divergence_json
 from hangproof.report.text import TextReport
 
@@ -26,12 +29,17 @@ _WEIGHT = ("unknown", "exited", "signal", "timeout", "stall", "proof")
 
 
 def conclude(
-    referee: Referee, ending: Ending, backend: str | None, run_dir: Path, faults: Sequence[Fault] = ()
+    referee: Referee,
+    ending: Ending,
+    backend: str | None,
+    run_dir: Path,
+    faults: Sequence[Fault] = (),
+    page: Page | None = None,
+    seating: Seating | None = None,
 ) -> Verdict:
     history = referee.history
-    return _write_up(
-        history, injected.account(diagnose(referee, ending, backend), faults, history, [history]), run_dir
-    )
+    diagnosis = injected.account(diagnose(referee, ending, backend), faults, history, [history])
+    return write_up(history, diagnosis, run_dir, page, seating)
 
 
 def conclude_watch(
@@ -42,6 +50,7 @@ def conclude_watch(
     run_dir: Path,
     faults: Sequence[Fault],
     notes: Sequence[str] = (),
+    page: Page | None = None,
 ) -> Verdict:
     """Over every attempt and node. Each node, and `explain`, comes to the same verdict from the same folders."""
     last = [attempt for attempt in census.attempts if referees and attempt.history is referees[-1].history]
@@ -64,10 +73,19 @@ def conclude_watch(
             Outcome.INCONCLUSIVE, Cause.MISSING_RECORD, False, summary, fix="is the disk full?"
         )
     diagnosis = injected.account(diagnosis, faults, history, [referee.history for referee in referees])
-    return _write_up(history, replace(diagnosis, notes=(*diagnosis.notes, *notes)), run_dir)
+    seating = next((a.seating for a in census.attempts if a.history.slots is history.slots), None)
+    return write_up(history, replace(diagnosis, notes=(*diagnosis.notes, *notes)), run_dir, page, seating)
 
 
-def _write_up(history: History, diagnosis: Diagnosis, run_dir: Path) -> Verdict:
+def write_up(
+    history: History, diagnosis: Diagnosis, run_dir: Path, page: Page | None, seating: Seating | None = None
+) -> Verdict:
+    """Without a `page` to come, the report points to the one that the folder has, if any."""
+    diagnosis = replace(diagnosis, notes=(*diagnosis.notes, *_lacks_source(history, diagnosis)))
+    earlier = RunFolder(run_dir).page
+    full_report = (
+        page.note(history, diagnosis, seating or {}) if page else str(earlier) * is_our_page(earlier)
+    )
     logs = [log for _, log in sorted(history.ranks.items())]
     return Verdict(
         outcome=diagnosis.outcome,
@@ -87,10 +105,23 @@ def _write_up(history: History, diagnosis: Diagnosis, run_dir: Path) -> Verdict:
             for stack, thread in log.stacks
         ],
         notes=list(diagnosis.notes),
-        report=TextReport(history, _cwd(), adapters.own_doing).render(diagnosis, str(run_dir / REPORT)),
+        report=TextReport(history, _cwd(), adapters.own_doing).render(diagnosis, full_report),
         run_dir=str(run_dir),
         faults=[_fault_json(injection) for injection in diagnosis.injections],
     )
+
+
+def _lacks_source(history: History, diagnosis: Diagnosis) -> list[str]:
+    """The rules that tell an extra call from a skipped one read the conditions around it."""
+    sources = history.sources
+    if not (diagnosis.divergence and isinstance(sources, SourceStore) and sources.foreign):
+        return []
+    return [
+        f"the source of {os.path.basename(frame.file)} is neither in the record nor on this machine, "
+        "so the choice of rank and line rests on the calls alone"
+        for _, frame in diagnosis.places[:1]
+        if sources.text(frame.file, frame.line) is None
+    ]
 
 
 def _fault_json(injection: Injection) -> dict[str, Any]:

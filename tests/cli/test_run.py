@@ -11,7 +11,8 @@ from support import HANGPROOF, command, processes_in, write_job
 HANG = "if rank == 0:\n    dist.all_reduce(x)\ndist.barrier()\n"
 
 
-def test_a_hang_in_the_terminal_and_in_report_json(tmp_path):
+def test_a_hang_in_the_terminal_and_in_report_json(tmp_path, monkeypatch):
+    monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
     write_job(tmp_path, HANG)
     done = command("run", "--out", "out", "job.py", cwd=tmp_path)
     assert done.returncode == 1
@@ -28,7 +29,7 @@ def test_a_hang_in_the_terminal_and_in_report_json(tmp_path):
         "  1            all_reduce job.py:10 (waiting)   barrier job.py:11 (waiting)   <- first difference\n"
         "\n"
         "  Fix: make the call on every rank, outside the condition, or on none.\n"
-        "  Full report: out/run-0001/report.json\n"
+        "  Full report: out/run-0001/report.html\n"
     )
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert report["sites"][0] == {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from hangproof.model.errors import HangproofError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is: the locale may not be UTF-8
     try:
         if sys.platform != "linux":
             raise HangproofError(f"hangproof runs on Linux, not on {sys.platform}")
@@ -20,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = parser.parse(sys.argv[1:] if argv is None else list(argv))
         return int(options.command(options))
     except HangproofError as error:
-        print(f"error: {error}", file=sys.stderr)
+        from hangproof.report.text import printable
+
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hangproof import flow, stored
-from hangproof.cli.run import exit_status
-from hangproof.ledger.folder import REPORT, prepare_out, write_json
-from hangproof.model.errors import HangproofError
-from hangproof.model.verdict import as_json
+from hangproof.cli.run import exit_status, tell_ci
+from hangproof.ledger.folder import RunFolder, is_our_page, prepare_out
+from hangproof.model.errors import HangproofError, UsageError
+from hangproof.model.verdict import Outcome, as_json
+from hangproof.pages import Page
+from hangproof.report import terminal
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
@@ -19,23 +23,38 @@ if TYPE_CHECKING:
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser(
         "explain",
-        help="judge a stored run again, or merge the folders of several nodes",
-        description="Judge a stored run again. Several folders are merged as the nodes of one job.",
+        help="judge a stored run again, or torch's Flight Recorder dumps",
+        description="Judge a stored run again, or torch's Flight Recorder dumps. Several folders are merged as "
+        "the nodes of one job. Neither torch nor the job's source files are needed.",
     )
-    parser.add_argument("--out", type=Path, metavar="DIR", help="write report.json there")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write report.json and report.html there")
     parser.add_argument(
-        "paths", nargs="+", type=Path, metavar="PATH", help="a run folder, or an --out folder"
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a run folder, an --out folder, a dump, or a folder of dumps",
     )
     parser.set_defaults(command=explain)
 
 
 def explain(options: argparse.Namespace) -> int:
-    verdict = stored.explain(options.paths, options.out and options.out.absolute())
-    print(verdict.report)
-    if options.out:
-        report = prepare_out(options.out) / REPORT
+    out = RunFolder(options.out.absolute()) if options.out else None
+    page = Page(out, wanted=True) if out else None
+    if out and os.path.lexists(out.page) and not is_our_page(out.page):
+        raise UsageError(
+            f"{out.page} is not a hangproof report and would be overwritten; name another folder"
+        )
+    verdict = stored.explain(options.paths, out.path if out else None, page)
+    has_page = out or is_our_page(RunFolder(Path(verdict.run_dir)).page)
+    hint = "" if has_page or verdict.outcome == Outcome.PASS else "\n  Full report: add --out DIR to write it"
+    terminal.show(verdict.report + hint, sys.stdout)
+    if out and page:
+        prepare_out(out.path)
         try:
-            write_json(report, as_json(verdict))
+            out.write_report(as_json(verdict))
+            page.write(verdict)
         except OSError as error:
-            raise HangproofError(f"cannot write {report}: {error.strerror}") from None
+            raise HangproofError(f"cannot write to {out.path}: {error.strerror}") from None
+    tell_ci(verdict)
     return exit_status(flow.Result(verdict, 0))

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hangproof.cli import run
-from hangproof.cli.options import add_faults, add_launch_options, add_out, add_target
+from hangproof.cli.options import add_faults, add_html, add_launch_options, add_out, add_target
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_BUDGET, Job, WatchedJob
+from hangproof.report.text import printable
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
@@ -53,6 +54,7 @@ def add_parser(commands: Commands) -> None:
     )
     add("--stall", type=float, metavar="S", help="for each trial (default: from the length of the clean run)")
     add_out(parser)
+    add_html(parser)
     add_faults(parser, "try this fault first")
     add_target(parser)
     parser.set_defaults(command=hunt)
@@ -63,7 +65,9 @@ def hunt(options: argparse.Namespace) -> int:
 
     from hangproof.hunting import hunt as hunting
 
-    plan = hunting.Plan(options.budget, options.seed, options.kinds, options.timeout, options.stall)
+    plan = hunting.Plan(
+        options.budget, options.seed, options.kinds, options.timeout, options.stall, options.html
+    )
     with tempfile.TemporaryDirectory() as caches:
         set_hypothesis_home_dir(caches)
         result = hunting.hunt(_job(options), plan, options.out, Path.cwd(), _say)
@@ -81,4 +85,4 @@ def _job(options: argparse.Namespace) -> Job | WatchedJob:
 
 def _say(line: str) -> None:
     with contextlib.suppress(OSError):
-        print(line, file=sys.stderr, flush=True)
+        print(printable(line), file=sys.stderr, flush=True)

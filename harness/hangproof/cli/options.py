@@ -59,10 +59,16 @@ def add_faults(parser: argparse.ArgumentParser, purpose: str = "inject a fault")
     )
 
 
+def add_html(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--html", action="store_const", const=True, help="write report.html also if the job passes"
+    )
+
+
 def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         type=Path,
         metavar="DIR",
-        help="where to keep the run and report.json (default: .hangproof/runs)",
+        help="where to keep the run and its reports (default: .hangproof/runs)",
     )

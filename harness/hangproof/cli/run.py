@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hangproof import flow
-from hangproof.cli.options import add_faults, add_launch_options, add_limits, add_target
+from hangproof.cli.options import add_faults, add_html, add_launch_options, add_limits, add_target
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_STALL, Job, Limits, Module, Script
 from hangproof.model.verdict import Outcome, Verdict
+from hangproof.report import terminal
+from hangproof.report.github import Actions, Brief
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
@@ -29,13 +32,15 @@ def add_parser(commands: Commands) -> None:
     )
     add_launch_options(parser)
     add_limits(parser, timeout=None)
+    add_html(parser)
     add_faults(parser)
     add_target(parser)
     parser.set_defaults(command=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    return exit_status(flow.run_job(job_of(options), options.out, reused=False, announce=announce))
+    job = job_of(options)
+    return exit_status(flow.run_job(job, options.out, reused=False, announce=announce, html=options.html))
 
 
 def job_of(options: argparse.Namespace) -> Job:
@@ -47,7 +52,16 @@ def job_of(options: argparse.Namespace) -> Job:
 def announce(verdict: Verdict) -> None:
     """On stderr, as stdout is the job's."""
     with contextlib.suppress(OSError):
-        print(f"\n{verdict.report}", file=sys.stderr, flush=True)
+        terminal.show(f"\n{verdict.report}", sys.stderr)
+    if flow.LEFT_RUNNING not in verdict.notes:  # it may yet pass
+        tell_ci(verdict)
+
+
+def tell_ci(verdict: Verdict) -> None:
+    actions, brief = Actions(os.environ), Brief.of(verdict)
+    with contextlib.suppress(OSError):
+        actions.annotate(brief, sys.stderr)
+    actions.summarise(brief)
 
 
 def exit_status(result: flow.Result) -> int:

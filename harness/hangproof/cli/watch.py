@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from hangproof import flow
-from hangproof.cli.options import add_backend, add_faults, add_out
+from hangproof.cli.options import add_backend, add_faults, add_html, add_out
 from hangproof.cli.run import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
@@ -36,6 +36,7 @@ def add_parser(commands: Commands) -> None:
     )
     add("--report-only", action="store_true", help="never end the job, whatever is found")
     add_out(parser)
+    add_html(parser)
     add_faults(parser)
     add("-n", dest="nproc", help=argparse.SUPPRESS)
     add("--start", help=argparse.SUPPRESS)
@@ -57,7 +58,7 @@ def watch(options: argparse.Namespace) -> int:
         options.report_only,
         faults=parse_all(options.faults),
     )
-    result = flow.watch_job(job, options.out, announce=announce, stands_for_command=True)
+    result = flow.watch_job(job, options.out, announce=announce, stands_for_command=True, html=options.html)
     verdict, status = result.verdict, result.status
     if result.signal or status is None or verdict.outcome in (Outcome.HANG, Outcome.DESYNC):
         return exit_status(result)

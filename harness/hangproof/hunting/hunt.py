@@ -37,6 +37,7 @@ class Plan:
     kinds: Sequence[str] = ()  # the only ones to try; none of them is then set apart
     timeout: float | None = None  # these two follow from the clean run, unless given
     stall: float | None = None
+    html: bool | None = None
 
     def __post_init__(self) -> None:
         check_seconds("budget", self.budget)
@@ -63,6 +64,7 @@ def hunt(
     """The job's own faults are tried first, together."""
     seed = random.SystemRandom().randrange(10**6) if plan.seed is None else plan.seed
     with trials_of(job, seed) as trials:
+        trials.html = plan.html
         try:
             return _hunt(job, plan, trials, seed, out, home, say)
         except Interrupted as interrupted:
@@ -135,7 +137,8 @@ def _hunt(
 
 def _publish(verdict: Verdict, facts: dict[str, object], out: Path | None) -> flow.Result:
     with flow.kept_if_possible():
-        RunFolder(Path(verdict.run_dir), out and out.absolute()).write_report(
-            {**as_json(verdict), "hunt": facts}
-        )
+        folder = RunFolder(Path(verdict.run_dir), out and out.absolute())
+        folder.write_report({**as_json(verdict), "hunt": facts})
+        # A later run, which confirmed nothing, may have left its page in `out`.
+        folder.write_page(folder.page.read_text("utf-8") if folder.page.exists() else None)
     return flow.Result(verdict, 0)

@@ -25,6 +25,7 @@ class Interrupted(BaseException):
 class Trials:
     def __init__(self, job: Job | WatchedJob, scratch: Path, seed: int) -> None:
         self.count = 0
+        self.html: bool | None = None  # for the runs that are kept
         self._scratch = scratch
         env = {
             OVERLAY: str(scratch),
@@ -46,12 +47,13 @@ class Trials:
         (self._scratch / "tmp").mkdir()
         self.count += 1
         job, out = self._job, out if home else self._scratch / "runs"
+        html = self.html if home else False
         if isinstance(job, Job):
             job = replace(job, limits=limits, faults=faults.parse_all(specs))
-            result = flow.run_job(job, out, home=home, echo=False)
+            result = flow.run_job(job, out, home=home, echo=False, html=html)
         else:
             job = replace(job, timeout=limits.timeout, stall=limits.stall, faults=faults.parse_all(specs))
-            result = flow.watch_job(job, out, home=home, echo=False)
+            result = flow.watch_job(job, out, home=home, echo=False, html=html)
         if result.signal:
             raise Interrupted(result)
         return result

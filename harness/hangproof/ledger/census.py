@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 
 from hangproof.ledger import roster
+from hangproof.ledger.checkpoint import Checkpoint
 from hangproof.ledger.folder import RunFolder
 from hangproof.ledger.node import Fate, NodeState
 from hangproof.ledger.roster import Seat
@@ -14,8 +15,9 @@ from hangproof.ledger.sources import SourceStore
 
 
 class Census:
-    def __init__(self) -> None:
-        self.sources = SourceStore()
+    def __init__(self, foreign: bool = False) -> None:
+        self.sources = SourceStore(foreign=foreign)
+        self.checkpoint: Checkpoint | None = None  # set by a supervisor, for its own folder
         self.nodes: dict[str, NodeState] = {}  # by folder
         self.seats: dict[str, Seat] = {}  # by stem
         self.attempts: list[Attempt] = []
@@ -37,6 +39,8 @@ class Census:
                         self._settled.add(stem)
         if changed:
             self._regroup()
+        if self.checkpoint:
+            self.checkpoint.update(reader for attempt in self.attempts for reader in attempt.readers.values())
 
     def stored_fate(self, seat: Seat) -> Fate:
         """As its own supervisor last told it."""

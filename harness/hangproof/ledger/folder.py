@@ -16,8 +16,11 @@ from hangproof.ledger import records
 from hangproof.model.errors import UsageError
 
 REPORT = "report.json"
+PAGE = "report.html"
 RUN = "run.json"
+SOURCES = "sources.json"
 OUT_PREFIX = "run-"
+PAGE_MARK = '<meta name="generator" content="hangproof">'
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class RunFolder:
     def ledgers(self) -> Path:
         return self.path / "ledgers"
 
+    @property
+    def page(self) -> Path:
+        return self.path / PAGE
+
     def ledger_stems(self) -> list[str]:
         try:
             names = sorted(os.listdir(self.ledgers))
@@ -70,6 +77,14 @@ class RunFolder:
         self.write(REPORT, report)
         if self.out:
             write_json(self.out / REPORT, report)
+
+    def write_page(self, html: str | None) -> None:
+        """None takes away the page of an earlier verdict. Other tools write a report.html too."""
+        for page in (folder / PAGE for folder in (self.path, self.out) if folder):
+            if is_our_page(page) and html is None:
+                page.unlink(missing_ok=True)
+            elif html is not None and (is_our_page(page) or not os.path.lexists(page)):
+                write_text(page, html)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
@@ -95,16 +110,31 @@ def prepare_out(out: Path) -> Path:
                 f"{report} is not a hangproof report and would be overwritten; name another folder"
             )
         report.unlink(missing_ok=True)
+        RunFolder(out).write_page(None)
+        if (out / RUN).is_file() and RunFolder(out).ledgers.is_dir():
+            (out / "keep").touch()  # the user has named this run's folder, so it must not be pruned
     except OSError as error:
         raise _unwritable(out, error) from None
     return out
 
 
+def is_our_page(page: Path) -> bool:
+    if page.is_symlink() or not page.is_file():
+        return False
+    with contextlib.suppress(OSError), page.open("rb") as file:
+        return PAGE_MARK.encode() in file.read(512)
+    return False
+
+
 def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     """Readers see the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        partial.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        partial.write_text(text, encoding="utf-8")
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 
 from hangproof.ledger import roster
+from hangproof.ledger.checkpoint import Checkpoint
 from hangproof.ledger.folder import RunFolder
 from hangproof.ledger.node import Fate
 from hangproof.ledger.reader import Reader
@@ -81,7 +82,7 @@ class RunRecord(Attempt):
 
     def __init__(self, folder: RunFolder, world_size: int) -> None:
         super().__init__(world_size, SourceStore())
-        self._folder = folder
+        self._folder, self._checkpoint = folder, Checkpoint(folder, self.sources)
         for log in self.history.ranks.values():
             log.absent = False
 
@@ -90,3 +91,4 @@ class RunRecord(Attempt):
             seats = (roster.read_seat(stem, str(self._folder.path)) for stem in self._folder.ledger_stems())
             self.seat({seat.rank: seat for seat in seats if seat and seat.rank in self.history.ranks})
         self.read(fate_of)
+        self._checkpoint.update(self.readers.values())

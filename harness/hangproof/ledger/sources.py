@@ -17,7 +17,9 @@ _MAX_FILE_BYTES = 4 << 20
 class SourceStore:
     """Answers from what was stored, then from this machine's files, and remembers each answer."""
 
-    def __init__(self, stored: Iterable[dict[str, Any]] = ()) -> None:
+    def __init__(self, stored: Iterable[dict[str, Any]] = (), foreign: bool = False) -> None:
+        """A `foreign` record may come from anywhere, and name any file."""
+        self.foreign = foreign
         self._files: dict[str, str | None] = {}
         self._text: dict[tuple[str, int], str] = {}
         self._blocks: dict[tuple[str, int], tuple[Block, ...]] = {}
@@ -32,19 +34,26 @@ class SourceStore:
             if "operand" in entry:
                 self._operands[place] = str(entry["operand"])
             if "blocks" in entry:
-                self._blocks[place] = tuple(Block(*block) for block in entry["blocks"])
+                self._blocks[place] = tuple(_block(*block) for block in entry["blocks"])
 
     def snapshot(self, file: str) -> str | None:
         """Read a file now: the user may edit it while the job runs."""
         if file not in self._files:
             self._files[file] = None
             try:
-                if os.path.isfile(file) and os.path.getsize(file) <= _MAX_FILE_BYTES:
+                readable = file.endswith(".py") or not self.foreign
+                if readable and os.path.isfile(file) and os.path.getsize(file) <= _MAX_FILE_BYTES:
                     with tokenize.open(file) as source:
-                        self._files[file] = source.read()
+                        content = source.read()
+                    self._files[file] = content if self._agrees(file, content) else None
             except (OSError, SyntaxError, ValueError):
                 pass
         return self._files[file]
+
+    def _agrees(self, file: str, content: str) -> bool:
+        """A file that has been edited since the run says nothing about it."""
+        lines = content.split("\n")
+        return all(lines[n - 1 : n] == [text] for (name, n), text in self._text.items() if name == file)
 
     def blocks(self, frame: Frame) -> tuple[Block, ...]:
         place = (frame.file, frame.line)
@@ -85,3 +94,7 @@ class SourceStore:
             *({"file": file, "line": line, "blocks": found} for (file, line), found in self._blocks.items()),
             *({"file": file, "line": line, "operand": name} for (file, line), name in self._operands.items()),
         ]
+
+
+def _block(kind: Any, header: Any, first: Any, last: Any, *flags: Any) -> Block:
+    return Block(kind, int(header), int(first), int(last), *flags)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Mapping
 
+_FEW_RANKS = 64
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 1`, `ranks 0 and 2`, `ranks 0-3 and 7`."""
+
+def name_ranks(ranks: Iterable[int], most: int | None = None) -> str:
+    """`rank 1`, `ranks 0 and 2`, `ranks 0-3 and 7`. A long list, or one of more than `most` parts, is cut short."""
     ordered = sorted(set(ranks))
     if len(ordered) == 1:
         return f"rank {ordered[0]}"
@@ -17,7 +19,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs[-1].append(rank)
         else:
             runs.append([rank])
-    parts = [part for run in runs for part in ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run))]
+    spans = [span for run in runs for span in ([run] if len(run) > 2 else [[rank] for rank in run])]
+    parts = [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
+    most = most or (_FEW_RANKS if len(ordered) <= _FEW_RANKS else 5)
+    if len(parts) > most:
+        shown = min(most - 1, 4)
+        parts[shown:] = [f"{sum(map(len, spans[shown:]))} more"]
     return f"ranks {join_words(parts)}" if parts else "no rank"
 
 

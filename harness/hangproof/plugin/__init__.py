@@ -5,13 +5,18 @@ PYTEST_DONT_REWRITE: a rank has imported it before pytest starts.
 
 from __future__ import annotations
 
+import os
+import sys
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
+    from hangproof.plugin.failures import Publisher
     from hangproof.plugin.fixtures import DistEnv
 
+BRIEF = "hangproof_brief"  # an attribute of a test's report
 RANK_PLUGIN = "hangproof-rank"
 JOB_MARKERS = frozenset({"ranks", "watched"})
 _PARENT_PLUGIN = "hangproof-parent"
@@ -42,10 +47,45 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if config.pluginmanager.has_plugin(RANK_PLUGIN):
         return
+    config.pluginmanager.register(_Failures(config), "hangproof-failures")
     if config.getoption("hangproof_baseline") or config.getoption("hangproof_save_baseline"):
         from hangproof.plugin import baseline
 
         baseline.register(config)
+
+
+class _Failures:
+    """Hands the diagnosis of a failed test to JUnit XML and to GitHub Actions."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._in_worker = hasattr(config, "workerinput")
+        self._env = dict(os.environ)  # tests may change it
+        self._folder = config.invocation_params.dir
+        self._publisher: Publisher | None = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if call.excinfo and "hangproof.api" in sys.modules:
+            from hangproof.plugin import failures
+
+            failures.attach_raised(report, call.excinfo.value)
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._publisher is None and hasattr(report, BRIEF) and not self._in_worker:
+            from hangproof.plugin import failures
+
+            self._publisher = failures.Publisher({"GITHUB_WORKSPACE": str(self._folder), **self._env})
+        if self._publisher:
+            self._publisher.take(report)
+
+    def pytest_sessionfinish(self) -> None:
+        if self._publisher:
+            self._publisher.finish()
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

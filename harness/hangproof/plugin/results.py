@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from hangproof import pages
+from hangproof.ledger.folder import RunFolder
 from hangproof.model.verdict import Outcome, Verdict, meets
 from hangproof.model.wording import name_ranks
+from hangproof.plugin import failures
+from hangproof.report.text import as_last_seen, printable
 
 _MAX_OUTPUT_BYTES = 1 << 20
 
@@ -29,7 +33,7 @@ class Results:
     expect: str | None
     reports: list[RankReport] = field(default_factory=list)
     warned: list[tuple[str, str, str, str, int]] = field(default_factory=list)
-    failed: bool = False
+    failed: bool = field(default_factory=pages.is_requested)  # the run folder is kept if so
 
     def load(self, config: pytest.Config, rank: int, file: Path) -> None:
         for message in _messages(file):
@@ -68,6 +72,11 @@ class Results:
 
     def adopt(self, report: pytest.TestReport) -> None:
         """Make the parent's report of a phase say what the ranks' reports do."""
+        self._adopt(report)
+        if report.failed:
+            failures.attach(report, self.verdict, is_ordinary=bool(self.deciding()))
+
+    def _adopt(self, report: pytest.TestReport) -> None:
         for entry in (entry for entry in self.reports if entry.report.when == report.when):
             if not entry.raised or entry.rank in self.verdict.culprit_ranks:  # not a peer's lost connection
                 logged = [(name, text) for name, text in entry.report.sections if name.endswith(report.when)]
@@ -119,6 +128,8 @@ class Results:
     def _say_which_rank(self, report: pytest.TestReport, shown: int, alike: list[int]) -> None:
         headline = f"Failed on {name_ranks(alike)} of {self.verdict.world_size}"
         headline += f"; this is rank {shown}." if len(set(alike)) > 1 else "."
+        if (page := RunFolder(Path(self.verdict.run_dir)).page).exists():
+            headline += printable(f"\nFull report: {page}")
         longrepr: Any = report.longrepr
         if hasattr(longrepr, "addsection"):
             longrepr.addsection("hangproof", headline)
@@ -149,7 +160,7 @@ class WatchedResults(Results):
     def unfinished(self) -> str:
         return "" if any(entry.report.when == "teardown" for entry in self.reports) else "the test's process"
 
-    def adopt(self, report: pytest.TestReport) -> None:
+    def _adopt(self, report: pytest.TestReport) -> None:
         for entry in (entry for entry in self.reports if entry.report.when == report.when):
             report.sections += [
                 (name, text) for name, text in entry.report.sections if name.endswith(report.when)
@@ -194,7 +205,7 @@ def _tail(file: Path) -> str:
         with file.open("rb") as log:
             skipped = max(file.stat().st_size - _MAX_OUTPUT_BYTES, 0)
             log.seek(skipped)
-            text = log.read().decode(errors="replace")
+            text = printable(as_last_seen(log.read().decode(errors="replace")))
     except OSError:
         return ""
     return f"({skipped} earlier bytes are in {file})\n{text}" if skipped else text

@@ -20,14 +20,19 @@ def divergence_table(history: History, slot: Slot, locate: Callable[[Call], str]
     indexes = list(range(first, min(last, first + _ROWS_AFTER) + 1))
     stuck = sorted(wait.call.index for wait in history.open_waits() if wait.call.group == group)
     indexes += [index for index in stuck[:1] if index > first + _ROWS_AFTER]
+    variants = {
+        i: list({(c.operation, c.count): c for c in history.slot(group, i).values()}.values())
+        for i in indexes
+    }
     columns: dict[tuple[str, ...], list[int]] = {}
-    for rank in group.members:
-        cells = tuple(_cell(history, rank, Slot(group, index), locate) for index in indexes)
+    for rank in (rank for rank in group.members if rank in history.ranks):
+        cells = tuple(_cell(history, rank, Slot(group, index), locate, variants) for index in indexes)
         columns.setdefault(cells, []).append(rank)
     shown = list(columns.items())[:_MAX_COLUMNS]
-    rows = [["collective" if group.backend else "group", *(name_ranks(ranks) for _, ranks in shown)]]
+    rows = [["collective" if group.backend else "group", *(name_ranks(ranks, most=6) for _, ranks in shown)]]
     if first and group.backend:
-        rows.append([f"1-{first}" if first > 1 else "1", *["matched"] * len(shown)])
+        earlier = ("" if history.ranks[ranks[0]].absent else "matched" for _, ranks in shown)
+        rows.append([f"1-{first}" if first > 1 else "1", *earlier])
     for row, index in enumerate(indexes):
         if row and index > indexes[row - 1] + 1:
             rows.append(["..."])
@@ -55,9 +60,13 @@ def align(rows: list[list[str]]) -> list[str]:
     ]
 
 
-def _cell(history: History, rank: int, slot: Slot, locate: Callable[[Call], str]) -> str:
+def _cell(
+    history: History, rank: int, slot: Slot, locate: Callable[[Call], str], variants: dict[int, list[Call]]
+) -> str:
     log, call = history.ranks[rank], history.slot(*slot).get(rank)
     waited = [] if log.gone else [wait.call for wait in log.waits.values()]
+    if log.absent:
+        return "(no record)"
     if call is None:
         if history.made.get(slot.group, {}).get(rank, 0) != slot.position:
             return ""
@@ -67,7 +76,7 @@ def _cell(history: History, rank: int, slot: Slot, locate: Callable[[Call], str]
             (other for other in waited if other.group != slot.group or not other.takes_slot), None
         )
         return f"({elsewhere.op} {locate(elsewhere)}, not in this group)" if elsewhere else ""
-    rivals = [other for other in history.slot(*slot).values() if other.op == call.op]
+    rivals = [other for other in variants[slot.position] if other.op == call.op]
     return " ".join(
         filter(None, [call.op + _arguments(call, rivals), locate(call), "(waiting)" * (call in waited)])
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -16,17 +17,22 @@ from hangproof.model.verdict import Outcome
 from hangproof.model.wording import count_of, name_ranks
 from hangproof.report.table import divergence_table
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Controls, and what reorders or breaks a line, or cannot be encoded.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_WORKFLOW_COMMAND = re.compile(r"^([^\S\n]*):(?=:)|#(?=#\[)", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _LINES_BEFORE = 1
 _MAX_MESSAGE_LINES = 12
+_MAX_STACKS = 16
 
 
 class TextReport:
     def __init__(self, history: History, cwd: str, own_doing: Callable[[Stack], str]) -> None:
         """`own_doing` names a call that a framework made by itself, where the user's line says nothing."""
-        self._history, self._cwd, self._own_doing = history, cwd, own_doing
+        self._history, self._cwd, self._own_doing = history, cwd, functools.cache(own_doing)
 
     def render(self, diagnosis: Diagnosis, full_report: str) -> str:
+        """`full_report` is empty where there is none."""
         sections = [
             self._excerpts(diagnosis),
             self._traceback(diagnosis.raised) if diagnosis.raised else [],
@@ -34,11 +40,11 @@ class TextReport:
             if diagnosis.divergence
             else [],
             self._stacks() if _shows_stacks(diagnosis) else [],
-            [self._injection(injection) for injection in diagnosis.injections],
+            [name_injection(injection, self._cwd) for injection in diagnosis.injections],
             [
                 *([f"Fix: {diagnosis.fix}"] if diagnosis.fix else []),
                 *(f"Note: {note}." for note in diagnosis.notes),
-                *([f"Full report: {self._short(full_report)}"] if diagnosis.cause else []),
+                *([f"Full report: {shortened(full_report, self._cwd)}"] if full_report else []),
             ],
         ]
         body = [textwrap.indent("\n".join(section), "  ") for section in sections if section]
@@ -64,14 +70,6 @@ class TextReport:
             ),
         ]
 
-    def _injection(self, injection: Injection) -> str:
-        if not injection.firings:
-            return f"Injected {injection.spec}: never fired, as {injection.account}."
-        frame = injection.firings[0].site.user_frame
-        ranks = name_ranks(firing.rank for firing in injection.firings)
-        place = f" at {self._name(frame)}" if frame else ""
-        return f"Injected {injection.spec}: fired on {ranks}{place}{injection.account}."
-
     def _traceback(self, raised: Raised) -> list[str]:
         message = f"{raised.type}: {raised.message}".removesuffix(": ").splitlines()
         return ["Traceback:", *self._frames(raised.stack), *message[:_MAX_MESSAGE_LINES]]
@@ -85,13 +83,15 @@ class TextReport:
             absent = "no record" if log.absent else absent
             alike.setdefault(own or absent, []).append(rank)
         lines = []
-        for threads, ranks in alike.items():
+        for threads, ranks in list(alike.items())[:_MAX_STACKS]:
             if isinstance(threads, str):
                 lines.append(f"{name_ranks(ranks)}: {threads}")
                 continue
             for stack, thread in threads:
                 kind = {"thread": ", another thread", "child": ", a child process"}.get(thread, "")
                 lines += [f"{name_ranks(ranks)}{kind}:", *self._frames(stack)]
+        if others := [rank for ranks in list(alike.values())[_MAX_STACKS:] for rank in ranks]:
+            lines.append(f"{name_ranks(others)}: see the full report")
         for stack in dict.fromkeys(self._history.bystanders):
             lines += ["a process that is not one of these ranks:", *self._frames(stack)]
         return lines
@@ -120,21 +120,54 @@ class TextReport:
         return f"{place} {call.site.label!r}" if call.site.label else place
 
     def _name(self, frame: Frame) -> str:
-        return f"{self._short(frame.file)}:{frame.line} in {frame.function}"
+        return _name_frame(frame, self._cwd)
 
-    def _short(self, path: str) -> str:
-        return os.path.normpath(path).removeprefix(self._cwd.rstrip("/") + "/")
+
+def name_injection(injection: Injection, cwd: str) -> str:
+    if not injection.firings:
+        return f"Injected {injection.spec}: never fired, as {injection.account}."
+    frame = injection.firings[0].site.user_frame
+    ranks = name_ranks(firing.rank for firing in injection.firings)
+    place = f" at {_name_frame(frame, cwd)}" if frame else ""
+    return f"Injected {injection.spec}: fired on {ranks}{place}{injection.account}."
+
+
+def _name_frame(frame: Frame, cwd: str) -> str:
+    return f"{shortened(frame.file, cwd)}:{frame.line} in {frame.function}"
+
+
+def shortened(path: str, cwd: str) -> str:
+    return os.path.normpath(path).removeprefix(os.path.normpath(cwd).rstrip("/") + "/" if cwd else "")
 
 
 def printable(text: str) -> str:
-    """Users' text must not drive the terminal."""
+    """Users' text must not drive the terminal, or a CI runner that reads the log."""
+    text = without_controls(text)
+    return _WORKFLOW_COMMAND.sub(lambda match: rf"{match[1] or ''}\x{ord(match[0][-1]):x}", text)
+
+
+def without_controls(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def as_last_seen(output: str) -> str:
+    """A job's output without its colours, and with each progress bar in its last state."""
+    lines = _COLOUR.sub("", output).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
+def certainty(outcome: str, certain: bool) -> str:
+    judged = outcome in (Outcome.HANG, Outcome.DESYNC, Outcome.TIMEOUT)
+    return ("certain" if certain else "not certain") if judged else ""
+
+
+def label(outcome: str, certain: bool) -> str:
+    """`HANG (certain)`, `CRASH`."""
+    return f"{outcome.upper()} ({certainty(outcome, certain)})".removesuffix(" ()")
+
+
 def _headline(diagnosis: Diagnosis) -> str:
-    judged = diagnosis.outcome in (Outcome.HANG, Outcome.DESYNC, Outcome.TIMEOUT)
-    certainty = f" ({'certain' if diagnosis.certain else 'not certain'})" if judged else ""
-    return f"{diagnosis.outcome.upper()}{certainty}: {diagnosis.summary}"
+    return f"{label(diagnosis.outcome, diagnosis.certain)}: {diagnosis.summary}"
 
 
 def _shows_stacks(diagnosis: Diagnosis) -> bool:

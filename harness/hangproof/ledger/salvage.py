@@ -1,0 +1,69 @@
+"""Open a stored run folder as far as it can be, and name what is wrong with it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from hangproof.ledger import archive, records
+from hangproof.ledger.census import Census
+from hangproof.ledger.folder import REPORT, RUN, SOURCES, RunFolder
+from hangproof.ledger.node import NODE, NodeState
+from hangproof.model.errors import HangproofError
+
+
+def open_node(census: Census, folder: RunFolder, notes: list[str]) -> archive.Description:
+    _check_format(folder)
+    described, state = archive.Description(), NodeState()
+    try:
+        described = archive.read_description(folder)
+    except HangproofError as error:
+        notes.append(str(error))
+    try:
+        state = NodeState.load(folder) or state
+    except HangproofError as error:
+        notes.append(f"{error}, so how the run ended is not known")
+    census.nodes[str(folder.path)] = state
+    has_checkpoint = os.path.isfile(folder.path / SOURCES)
+    for sources in (_json_in(folder.path / SOURCES) if has_checkpoint else [], state.sources):
+        try:
+            census.sources.add(sources)
+        except (KeyError, TypeError, ValueError, OverflowError):
+            notes.append(f"the source lines in {folder.path} are damaged")
+    census.discover(folder, lambda _: True)
+    unreadable = sorted(stem for stem in census.unreadable if Path(stem).parent == folder.ledgers)
+    notes += [f"{stem}{records.DEFINITIONS} is damaged" for stem in unreadable[:5]]
+    return described
+
+
+def lacks_ledgers(census: Census) -> bool:
+    """Whether a supervisor lists one that is not there."""
+    found = {os.path.basename(stem) for stem in census.seats}
+    return any(not found.issuperset(node.fates) for node in census.nodes.values())
+
+
+def earlier_verdict(folder: RunFolder) -> list[str]:
+    with contextlib.suppress(KeyError, TypeError):
+        report = _json_in(folder.path / REPORT)
+        return [f"when it ran, the verdict was {report['outcome']}: {report['summary']}"[:1000]]
+    return []
+
+
+def _check_format(folder: RunFolder) -> None:
+    """The ledgers of another format could be misread, and a correct job be blamed."""
+    for path in (folder.path / RUN, folder.path / NODE):
+        content = _json_in(path)
+        stored = content.get("format") if isinstance(content, dict) else None
+        if type(stored) is int and stored > records.FORMAT:
+            known = [f"{path} has format {stored}; this hangproof reads {records.FORMAT}, so upgrade it"]
+            raise HangproofError("; ".join(known + earlier_verdict(folder)))
+
+
+def _json_in(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else None
+    except (OSError, ValueError, RecursionError):
+        return None

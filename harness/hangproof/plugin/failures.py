@@ -1,0 +1,69 @@
+"""The diagnosis of a failed test, for CI. It travels on the test's report, as xdist sends that."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+
+import pytest
+
+from hangproof.model.errors import JobFailed
+from hangproof.model.verdict import Outcome, Verdict
+from hangproof.plugin import BRIEF
+from hangproof.report.github import MOST_ANNOTATIONS, Actions, Brief
+
+_ORDINARY = "hangproof_ordinary"
+_MOST_LINKS = 100
+
+
+def attach(report: pytest.TestReport, verdict: Verdict, is_ordinary: bool = False) -> None:
+    """An ordinary failure is one that pytest's own traceback explains. A pass explains no failure."""
+    if verdict.outcome != Outcome.PASS:
+        vars(report).update({BRIEF: Brief.of(verdict)._asdict(), _ORDINARY: is_ordinary})
+
+
+def attach_raised(report: pytest.TestReport, raised: BaseException) -> None:
+    """Hypothesis groups the failures that it finds, and a helper may raise one of its own from ours."""
+    errors = [raised]
+    for error in errors:
+        if isinstance(error, JobFailed):
+            return attach(report, error.verdict)
+        grouped = getattr(error, "exceptions", ())
+        linked = (error.__cause__, *(grouped if isinstance(grouped, tuple) else ()))
+        errors += [link for link in linked if isinstance(link, BaseException) and len(errors) < _MOST_LINKS]
+    return None
+
+
+class Publisher:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._actions = Actions(env)
+        self._properties: dict[str, list[tuple[str, object]]] = {}
+        self._annotated: dict[object, Brief] = {}
+
+    def take(self, report: pytest.TestReport) -> None:
+        if report.failed and hasattr(report, BRIEF):
+            brief = Brief(**getattr(report, BRIEF))._replace(test=report.nodeid)
+            self._actions.summarise(brief)
+            # One bug fails many tests, and must leave room for the others.
+            self._annotated.setdefault((brief.cause, tuple(brief.sites[0]) if brief.sites else None), brief)
+            if not getattr(report, _ORDINARY):
+                self._properties[report.nodeid] = _properties(brief)
+        if report.when == "teardown":  # the JUnit writer reads them from this one
+            report.user_properties += self._properties.pop(report.nodeid, [])
+
+    def finish(self) -> None:
+        for brief in list(self._annotated.values())[:MOST_ANNOTATIONS]:
+            self._actions.annotate(brief, sys.stdout)
+
+
+def _properties(brief: Brief) -> list[tuple[str, object]]:
+    values = {
+        "outcome": brief.outcome,
+        "cause": brief.cause,
+        "certain": str(brief.certain).lower(),
+        "culprit_ranks": ",".join(map(str, brief.culprit_ranks)),
+        "site": "{}:{}".format(*brief.sites[0]) if brief.sites else "",
+        "summary": brief.summary,
+        "page": brief.page,
+    }
+    return [(f"hangproof.{name}", value) for name, value in values.items() if value]

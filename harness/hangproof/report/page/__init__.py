@@ -1,0 +1,57 @@
+"""The report as one HTML file that needs no network. Only a call's details need JavaScript."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from hangproof.ledger.archive import Description
+from hangproof.ledger.folder import PAGE_MARK, RunFolder
+from hangproof.model.verdict import Verdict
+from hangproof.report.page import answer, outputs, waits
+from hangproof.report.page.markup import Element, clip, facts, section, serialise, tag, verbatim
+from hangproof.report.page.stacks import Stacks
+from hangproof.report.page.timeline import Timeline
+from hangproof.report.scene import Scene
+
+_LONGEST_COMMAND = 20_000
+_MOST_FACTS = 40
+
+
+def render(scene: Scene, verdict: Verdict, described: Description, nodes: Sequence[RunFolder]) -> str:
+    stacks = Stacks(scene, described.cwd)
+    pictures = [part for part in (waits.render(scene), stacks.merged()) if part is not None]
+    main = tag(
+        f"main.{verdict.outcome}",
+        answer.header(verdict, described.test),
+        answer.render(scene, stacks, described.cwd),
+        Timeline(scene, stacks).render(),
+        tag("div.pair", pictures) if pictures else None,
+        outputs.render(scene, nodes),
+        _setting(described),
+    )
+    style, script = ((Path(__file__).parent / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; img-src data:"
+    title = tag("title", clip(f"{verdict.outcome.upper()}: {verdict.summary}", 200))
+    return (
+        f'<!doctype html>\n<html lang="en"><head><meta charset="utf-8">{PAGE_MARK}'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
+        f"{serialise(title)}<style>{style}</style></head>\n"
+        f"<body>{serialise(main)}<script>{script}</script></body></html>\n"
+    )
+
+
+def _setting(described: Description) -> Element | None:
+    tables = {"Versions": described.versions, "Environment": described.environment}
+    parts: list[Element] = []
+    if described.replay:
+        parts.append(verbatim("pre.command", described.replay[:_LONGEST_COMMAND]))
+        parts.append(tag("p.quiet", "Started in ", tag("code", described.cwd)))
+    for title, table in tables.items():
+        pairs = [(clip(name, 80), clip(value, 200)) for name, value in table.items()][:_MOST_FACTS]
+        parts += [tag("h3", title), facts(pairs)] if pairs else []
+    return section("replay", "Replay and versions", tag("div.card", parts)) if parts else None

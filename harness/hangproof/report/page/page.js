@@ -1,0 +1,70 @@
+"use strict";
+// Users' text reaches the page as text nodes only.
+const calls = [...document.querySelectorAll("#timeline td > button")];
+const detail = document.getElementById("detail");
+
+function element(name, ...children) {
+  const made = document.createElement(name);
+  made.append(...children);
+  return made;
+}
+
+function select(button) {
+  for (const other of calls) {
+    other.tabIndex = other === button ? 0 : -1; // one stop for Tab, however long the timeline is
+    other.setAttribute("aria-pressed", other === button);
+  }
+  const stored = document.getElementById(`call-${button.dataset.call}`);
+  const [title, facts] = stored ? JSON.parse(stored.content.textContent) : [button.innerText, []];
+  const stack = stored && document.getElementById(`stack-${stored.dataset.stack}`);
+  const list = facts.map(([name, value]) => element("div", element("dt", name), element("dd", value)));
+  detail.replaceChildren(
+    element("div", element("h3", title), element("dl", ...list)),
+    element("div", stack ? stack.content.cloneNode(true) : "Its stack was left out, to keep the page small."),
+  );
+}
+
+function neighbour(button, key) {
+  const cell = button.parentElement;
+  const row = [...cell.parentElement.querySelectorAll("button")];
+  const at = row.indexOf(button);
+  if (key !== "ArrowUp" && key !== "ArrowDown") {
+    return { ArrowLeft: row[at - 1], ArrowRight: row[at + 1], Home: row[0], End: row.at(-1) }[key];
+  }
+  const next = key === "ArrowUp" ? "previousElementSibling" : "nextElementSibling";
+  const distance = (other) => Math.abs(other.parentElement.cellIndex - cell.cellIndex);
+  for (let lane = cell.parentElement[next]; lane; lane = lane[next]) {
+    const [nearest] = [...lane.querySelectorAll("button")].sort((a, b) => distance(a) - distance(b));
+    if (nearest) return nearest;
+  }
+  return undefined;
+}
+
+for (const button of calls) {
+  button.setAttribute("aria-controls", "detail");
+  button.addEventListener("click", () => select(button));
+  button.addEventListener("keydown", (event) => {
+    const target = !event.altKey && !event.metaKey && neighbour(button, event.key);
+    if (!target) return;
+    event.preventDefault();
+    select(target);
+    target.focus();
+  });
+}
+
+const selectors = [".blamed .diverges", ".diverges", ".waits", ".fault"];
+const first = selectors.map((s) => document.querySelector(`#timeline tbody ${s}`)).find(Boolean) ?? calls.at(-1);
+if (first) {
+  select(first);
+  // Show the end, unless that would hide the call that matters most.
+  const scroller = document.querySelector(".scroller");
+  const labels = scroller.querySelector("th.lane").offsetWidth;
+  const cell = first.parentElement;
+  const lead = Math.min(160, Math.max(scroller.clientWidth - labels - cell.offsetWidth, 0) / 2);
+  scroller.style.scrollPaddingLeft = `${labels}px`;
+  scroller.scrollLeft = cell.offsetLeft - labels - lead;
+}
+for (const output of document.querySelectorAll("#output details")) {
+  const toEnd = () => output.querySelectorAll(":scope > pre").forEach((pre) => (pre.scrollTop = pre.scrollHeight));
+  output.addEventListener("toggle", toEnd);
+}

@@ -1,0 +1,50 @@
+"""The words that the parts of the page share."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable
+
+from hangproof import adapters
+from hangproof.model.frames import Stack, innermost_user_frame
+from hangproof.model.history import Call, RankLog
+from hangproof.model.wording import name_ranks, name_signal
+from hangproof.report.scene import Scene
+
+
+def some_ranks(ranks: Iterable[int]) -> str:
+    return name_ranks(ranks, most=4)
+
+
+def line_of(stack: Stack) -> str:
+    frame = innermost_user_frame(stack)
+    return f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
+
+
+def place_of(call: Call) -> str:
+    return _place_of(call.site.stack)
+
+
+@functools.lru_cache(maxsize=256)
+def _place_of(stack: Stack) -> str:
+    return adapters.own_doing(stack) or line_of(stack)
+
+
+def state_of(scene: Scene, log: RankLog) -> tuple[str, str]:
+    """What the rank was doing at the verdict, and where."""
+    if log.absent:
+        return "no record", ""
+    if pending := scene.pending.get(log.rank):
+        return f"{'gave up' if log.failure or log.gone else 'waits'} in {pending.call.op}", place_of(
+            pending.call
+        )
+    if log.failure and log.failure.type != "SystemExit":
+        return f"raised {log.failure.type}", line_of(log.failure.stack)
+    if log.gone and (log.exit_code or 0) < 0:
+        return f"died of {name_signal(-(log.exit_code or 0))}", line_of(log.main_stack)
+    if log.gone:
+        return "exited" if log.exit_code is None else f"exited with status {log.exit_code}", ""
+    if log.exiting:
+        return "exiting", ""
+    return ("in no collective", line_of(log.main_stack)) if log.stacks else ("record ends", "")

@@ -1,0 +1,214 @@
+"""The timeline: a table with a row for each lane, and what a click on a call shows."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator
+
+from hangproof.model.history import Call, CallSite, Firing
+from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN
+from hangproof.model.wording import count_of, name_ranks
+from hangproof.report.page import folding
+from hangproof.report.page.folding import Block, Run
+from hangproof.report.page.lanes import Event, Lane, columns_of, lanes_of
+from hangproof.report.page.markup import Budget, Child, Element, clip, section, tag
+from hangproof.report.page.phrases import line_of, place_of, some_ranks
+from hangproof.report.page.stacks import Stacks
+from hangproof.report.scene import Scene
+
+_MOST_CELLS = 900
+_MOST_COLUMNS = 240
+_STACK_BYTES = 900_000
+_DETAIL_BYTES = 700_000
+_TIMES = "\N{MULTIPLICATION SIGN}"
+_DIVERGES, _WAITS, _FAULT = "≠", "‖", "↯"
+
+
+class Timeline:
+    def __init__(self, scene: Scene, stacks: Stacks) -> None:
+        self._scene, self._stacks = scene, stacks
+        self._lanes, self._rest = lanes_of(scene)
+        self._columns = columns_of(self._lanes)
+        self._kinds = [tuple(event and event.kind for event in column) for column in self._columns]
+        most = min(_MOST_CELLS // max(len(self._lanes), 1), _MOST_COLUMNS)
+        self._blocks = folding.shorten(folding.fold(self._kinds), self._is_marked, most)
+        self._details: list[tuple[Element, Event, Lane, int]] = []
+
+    def render(self) -> Element:
+        if not self._columns:
+            return section("timeline", "Timeline", tag("p.quiet", "No rank recorded a collective."))
+        table = tag(
+            "table",
+            tag(
+                "thead",
+                self._cycles(),
+                tag("tr", tag("td.lane"), map(self._heading, self._blocks), tag("th.end", "at the end")),
+            ),
+            tag("tbody", (self._row(number, lane) for number, lane in enumerate(self._lanes))),
+        )
+        others = [rank for lane in self._rest for rank in lane.ranks]
+        unshown = f"Not shown: {name_ranks(others)}, on {count_of(len(self._rest), 'other path')}."
+        return section(
+            "timeline",
+            "Timeline",
+            tag(
+                "p.legend",
+                tag("span.diverges", tag("b", _DIVERGES), " first divergence"),
+                tag("span.waits", tag("b", _WAITS), " waiting"),
+                tag("span.fault", tag("b", _FAULT), " injected fault"),
+                tag("span.quiet", "Calls in one column were paired. Click one, or use the arrow keys."),
+            ),
+            tag("div.scroller", table),
+            tag("p.quiet", unshown) if others else None,
+            tag("div", id="detail", role="region", aria_live="polite", aria_label="The selected call"),
+            self._templates(),
+        )
+
+    def _is_marked(self, run: Run) -> bool:
+        return any(event and event.is_marked for event in self._columns[run.start])
+
+    def _diverges(self, run: Run) -> bool:
+        return any(event and event.diverges for event in self._columns[run.start])
+
+    def _cycles(self) -> Element | None:
+        if not any(block.cycle for block in self._blocks):
+            return None
+        cells = []
+        for cycle, blocks in itertools.groupby(self._blocks, key=lambda block: block.cycle):
+            width = sum(len(block.runs) or 1 for block in blocks)
+            cells.append(_bracket(cycle.times, width) if cycle else tag("td", colspan=width))
+        return tag("tr", tag("td.lane"), cells, tag("td"))
+
+    def _heading(self, block: Block) -> Element:
+        first = block.runs[0] if block.runs else None
+        if first is None:
+            return tag("th.gap", "…", scope="col")
+        if block.times > 1:
+            return _bracket(block.times, len(block.runs), block.is_whole)
+        calls = (e.what for e in self._columns[first.start] if e and isinstance(e.what, Call))
+        call = next((call for call in calls if call.takes_slot and call.op not in FORMING_OPS), None)
+        text = ""
+        if call:
+            whole = len(call.group.members) == len(self._scene.ranks) and call.group.name == "0"
+            text = f"{call.index + 1}" + (f"-{call.index + first.times}" if first.times > 1 else "")
+            text += "" if whole else f" of group {clip(call.group.name, 8)}"
+        if self._diverges(first):
+            return tag("th.split", f"{text}{': ' * bool(text)}first divergence", scope="col")
+        return tag("th", text, scope="col")
+
+    def _row(self, number: int, lane: Lane) -> Element:
+        size = f"{len(lane.ranks):,} ranks" if len(lane.ranks) > 2 else None
+        name = tag(
+            "th.lane",
+            tag("span", some_ranks(lane.ranks)),
+            tag("small", size) if size else None,
+            tag("em", "culprit") if lane.is_culprit else None,
+            scope="row",
+        )
+        state, where = lane.state
+        end = tag("td.end", tag("span", clip(state, 60)), tag("small", clip(where, 40)))
+        return tag(
+            f"tr.{'blamed' * lane.is_culprit}",
+            name,
+            (self._cells(number, lane, block) for block in self._blocks),
+            end,
+        )
+
+    def _cells(self, number: int, lane: Lane, block: Block) -> Iterator[Element]:
+        if not block.runs:
+            skipped = sum(self._columns[at][number] is not None for at in block.span)
+            yield tag("td.gap", f"{skipped:,} more")
+        rounds = block.cycle.times if block.cycle else 1
+        for run in block.runs:
+            event = self._columns[run.start][number]
+            style = f"td.{'split' * self._diverges(run)}"
+            if event is None:
+                slots = [call.group.members for call in self._scene.diverged.values()]
+                missed = self._diverges(run) and lane.ranks[0] in slots[0] and lane.state[0] != "no record"
+                yield tag(style, tag("span.missed", "not called") if missed else None)
+                continue
+            kinds = set(self._kinds[run.start])
+            button = self._button(event, run, plain=len(kinds) == 1 and not event.is_marked)
+            self._details.append((button, event, lane, run.times * block.times * rounds))
+            yield tag(style, button)
+
+    def _button(self, event: Event, run: Run, plain: bool) -> Element:
+        what = event.what
+        if isinstance(what, Firing):
+            kind = self._spec(what).partition(":")[0]
+            parts: list[Child] = [_mark(_FAULT, "injected fault"), clip(kind, 24)]
+            return tag("button.fault", tag("span", parts), tag("small", clip(line_of(what.site.stack), 34)))
+        parts = [
+            _mark(_DIVERGES, "first divergence") if event.diverges else None,
+            _mark(_WAITS, "waiting") if event.waits else None,
+            clip(what.op, 24),
+            tag("i", f" {_TIMES}{run.times:,}") if run.times > 1 else None,
+        ]
+        style = f"button.{'diverges' * event.diverges}.{'waits' * event.waits}.{'plain' * plain}"
+        return tag(style, tag("span", parts), tag("small", clip(place_of(what), 20 if plain else 34)))
+
+    def _spec(self, firing: Firing) -> str:
+        injections = self._scene.diagnosis.injections
+        return injections[firing.number].spec if 0 <= firing.number < len(injections) else "fault"
+
+    def _templates(self) -> Iterator[Element]:
+        """Marked calls come first, so that only others can be left without details."""
+        stack_bytes, detail_bytes = Budget(_STACK_BYTES), Budget(_DETAIL_BYTES)
+        stacks: dict[CallSite, int | None] = {}
+        ordered = sorted(self._details, key=lambda detail: detail[1].is_marked)[::-1]
+        for number, (button, event, lane, times) in enumerate(ordered):
+            site = event.what.site
+            if site not in stacks:
+                stack = tag("template", self._stacks.of_site(site), id=f"stack-{number}")
+                stacks[site] = number if stack_bytes.admits(stack) else None
+                yield from [stack] if stacks[site] is not None else []
+            pairs = [(name, clip(value, 300)) for name, value in self._facts(event, lane, times) if value]
+            title = f"{self._title(event.what)} on {some_ranks(lane.ranks)}"
+            detail = tag("template", id=f"call-{number}", data_stack=stacks[site])
+            detail.text = json.dumps([clip(title, 200), pairs], ensure_ascii=False, separators=(",", ":"))
+            if detail_bytes.admits(detail):
+                button.set("data-call", str(number))
+                yield detail
+
+    def _title(self, what: Call | Firing) -> str:
+        return f"Injected {self._spec(what)}" if isinstance(what, Firing) else what.op
+
+    def _facts(self, event: Event, lane: Lane, times: int) -> Iterator[tuple[str, str]]:
+        what = event.what
+        if isinstance(what, Call):
+            yield from _arguments(what)
+            pending = self._scene.pending.get(what.rank)
+            if pending and pending.call is what and pending.awaited:
+                yield "waits for", name_ranks(pending.awaited)
+        yield "optimizer steps before it", str(what.step or "")
+        yield "epoch", "" if what.epoch == UNKNOWN else str(what.epoch)
+        shown = [f"the first of {times:,}"] * (times > 1) + [f"on rank {what.rank}"] * (len(lane.ranks) > 1)
+        yield "shown", ", ".join(shown)
+        if name_ranks(lane.ranks) != some_ranks(lane.ranks):
+            yield "lane", name_ranks(lane.ranks)
+
+
+def _arguments(call: Call) -> Iterator[tuple[str, str]]:
+    operation, group = call.operation, call.group
+    is_message, is_forming = call.op in MESSAGE_OPS, call.op in FORMING_OPS
+    yield "collective", str(call.index + 1) if call.takes_slot and not is_forming else ""
+    yield "group", f"{group.name} ({name_ranks(group.members)})" if group.members else ""
+    yield "backend", group.backend
+    yield "elements", "" if call.count == UNKNOWN or is_forming else f"{call.own_count:,}"
+    yield "dtype", operation.dtype
+    yield "reduce op", operation.reduce_op
+    yield "peer" if is_message else "root", "" if operation.peer == UNKNOWN else f"rank {operation.peer}"
+    yield "tag", str(call.index) if is_message else ""
+    yield "label", call.site.label
+    yield "thread", "not the main one" if call.thread else ""
+    yield "while handling", call.handling.type if call.handling else ""
+
+
+def _bracket(times: int, width: int, is_whole: bool = True) -> Element:
+    text = f"{times:,} times{'' if is_whole else ', shown in part'}"
+    return tag("th.repeat", tag("span", text), colspan=width, scope="colgroup")
+
+
+def _mark(sign: str, meaning: str) -> Element:
+    return tag("b", sign, role="img", aria_label=meaning)
