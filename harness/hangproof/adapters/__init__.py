@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from hangproof.adapters import huggingface, lightning, pytorch
 from hangproof.adapters.adapter import Hidden
-from hangproof.adapters.pytorch import is_lost_peer, is_symptom
+from hangproof.adapters.pytorch import is_lost_peer, is_shared_device, is_symptom
 from hangproof.model.frames import Frame, Stack
 
-__all__ = ["Hidden", "is_lost_peer", "is_symptom"]
+__all__ = ["Hidden", "is_lost_peer", "is_shared_device", "is_symptom"]
 
 _ADAPTERS = (lightning.ADAPTER, huggingface.ADAPTER, pytorch.ADAPTER)  # nearest to the user first
 

@@ -9,6 +9,7 @@ from hangproof.model.operations import Raised
 
 _DDP = r"torch/nn/parallel/distributed\.py:"
 _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
+_SHARED_DEVICE = re.compile(r"Duplicate GPU detected|Multiple Ranks are using the same GPU")
 _TIMED_OUT = re.compile(
     r"Timed out waiting|Operation timed out|failed to pass monitoredBarrier|wait timeout after|"
     r"Watchdog caught collective operation timeout|Rank \d+ successfully reached monitoredBarrier|"
@@ -79,6 +80,10 @@ ADAPTER = Adapter(
 
 def is_lost_peer(raised: Raised) -> bool:
     return bool(_CLOSED.search(raised.message) and _COMMUNICATION.search(raised.message))
+
+
+def is_shared_device(raised: Raised) -> bool:
+    return bool(_SHARED_DEVICE.search(raised.message))
 
 
 def is_symptom(raised: Raised) -> bool:

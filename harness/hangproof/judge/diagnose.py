@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hangproof import adapters
-from hangproof.judge import blame, divergence, failures, stalls, stuck, waiting
+from hangproof.judge import blame, divergence, failures, machine, queues, stalls, stuck, waiting, watchdog
 from hangproof.judge.explaining import argument, explain, name_call, places_of
 from hangproof.judge.matching import Mismatch
 from hangproof.judge.referee import Referee
@@ -24,6 +24,7 @@ def diagnose(referee: Referee, ending: Ending, backend: str | None = None) -> Di
         for gap in dict.fromkeys(log.gap for log in history.ranks.values() if log.gap)
     ]
     found = _interrupted(history, ending) or _failed(referee, ending, not gaps) or _finished(referee, backend)
+    found = replace(found, notes=(*found.notes, *watchdog.notes(history)))
     if history.absent and found.cause not in (Cause.MISSING_RECORD, Cause.RENDEZVOUS):
         gaps.append(f"there is no record of {stalls.missing(history)}")
     return replace(found, notes=(*found.notes, *gaps))
@@ -44,18 +45,25 @@ def _interrupted(history: History, ending: Ending) -> Diagnosis | None:
 
 
 def _failed(referee: Referee, ending: Ending, complete: bool) -> Diagnosis | None:
-    history = referee.history
+    mismatch = next(iter(referee.mismatches()), None) if complete else None
+    if mismatch and not _follows_a_failure(referee.history, mismatch):
+        return _mismatched(referee, mismatch)
+    victims = watchdog.victims(referee.history)
+    history = queues.as_the_devices_see_it(watchdog.undo(referee.history, victims))
+    if victims:
+        ending = Ending("stall", min(call.operation.timeout for call in victims))
     own_faults = failures.failed_ranks(history, own_fault=True)
     brought_down = failures.failed_ranks(history, own_fault=False)
-    mismatch = next(iter(referee.mismatches()), None) if complete else None
-    if mismatch and not _follows_a_failure(history, mismatch):
-        return _mismatched(referee, mismatch)
-    if own_faults and history.oversized:
+    if shared := machine.shared_device(history, ending):
+        return shared
+    if history.oversized and (own_faults or (history.oversized[0].group.queues and ending.reason == "stall")):
         return _oversized(history)
     if interrupted := failures.interrupted_by_own_handler(history):
         return interrupted
     if own_faults:
         return failures.crash(own_faults)
+    if stalled := machine.first_collective(history, ending) or watchdog.unexplained(history, victims):
+        return stalled
     judged = complete and (
         ending.reason not in ("timeout", "unknown") or bool(waiting.endless_waits(history))
     )
@@ -140,6 +148,8 @@ def _finished(referee: Referee, backend: str | None) -> Diagnosis:
         one, other = divergence.camps(history, call, answer, answer.rank, {})
         swapped = blame.even(Cause.REORDERED_COLLECTIVES, one, other)
         return explain(swapped, Slot(call.group, call.index), Outcome.DESYNC, certain=False)
+    if abandoned := stuck.diagnose_abandoned(history):
+        return abandoned
     if swallowed := _cut_short(history):
         return explain(swallowed.blame, swallowed.slot, Outcome.DESYNC, certain=False)
     if history.absent and any(log.formed for log in history.ranks.values()):

@@ -43,7 +43,9 @@ def is_settled(history: History, call: Call) -> bool:
     log = history.ranks[call.rank]
     if call.state != State.CALLED or log.gone:
         return True
-    return any(wait.call is call and wait.is_blocking for wait in log.waits.values())  # monitored_barrier
+    if call.group.queues and call.op != "barrier":  # it only waits for its group to connect
+        return False
+    return any(wait.call is call and wait.is_blocking for wait in log.waits.values())  # as barriers may
 
 
 def mismatch_in(history: History, group: Group, index: int) -> Mismatch | None:

@@ -9,7 +9,7 @@ from hangproof.judge import waiting
 from hangproof.judge.explaining import name_call, name_exception, places_of
 from hangproof.model.diagnosis import Diagnosis, Ending
 from hangproof.model.frames import Frame, innermost_user_frame
-from hangproof.model.history import Call, History, RankLog
+from hangproof.model.history import Call, History, RankLog, State
 from hangproof.model.operations import STORE_WAIT, Raised
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.model.wording import join_words, name_missing, name_ranks
@@ -33,7 +33,7 @@ def diagnose_stall(history: History, ending: Ending) -> Diagnosis:
         return held_up_by(history, elsewhere, pending, ending)
     call = next(iter(pending.values()))
     if call.op == "init_process_group":
-        return _rendezvous(history, pending, ending)
+        return rendezvous(history, pending, ending)
     places = places_of((rank, call.site.user_frame) for rank, call in pending.items())
     if history.absent:
         summary = (
@@ -135,11 +135,12 @@ def held_up_by(history: History, ranks: list[int], pending: dict[int, Call], end
     )
 
 
-def _rendezvous(history: History, pending: dict[int, Call], ending: Ending) -> Diagnosis:
+def rendezvous(history: History, pending: dict[int, Call], ending: Ending) -> Diagnosis:
     addresses: dict[str, list[int]] = {}
     for rank, call in pending.items():
         addresses.setdefault(call.site.label, []).append(rank)
-    summary = f"{name_ranks(pending)} waited for {ending.seconds:g} s in init_process_group"
+    how = "to connect, after" if all(call.state == State.DONE for call in pending.values()) else "in"
+    summary = f"{name_ranks(pending)} waited for {ending.seconds:g} s {how} init_process_group"
     candidates = [(rank, call.site.user_frame) for rank, call in pending.items()]
     culprits = history.absent or sorted(pending)
     if history.absent:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from hangproof import adapters
 from hangproof.judge import blame, divergence, stalls, waiting
 from hangproof.judge.blame import Camp
 from hangproof.judge.explaining import explain, moment, name_call, places_of
 from hangproof.model.diagnosis import Diagnosis, Ending
 from hangproof.model.history import Call, History, State
-from hangproof.model.operations import MESSAGE_OPS
+from hangproof.model.operations import MESSAGE_OPS, Group
 from hangproof.model.verdict import Cause, Outcome
 
 
@@ -22,11 +24,13 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
     if not proven and (rival := _rival_group(history, pending)):
         return _diverged(history, *rival, dict(pending), certain=False)
     awaited = {peer for rank in proven or waiters for peer in missing.get(rank, ())}
-    left = {rank for rank in awaited - waiters if _has_left(history, rank)}
+    groups = {pending[rank].group for rank in waiters}
+    left = {rank for rank in awaited - waiters if _has_left(history, rank, groups)}
     if left:
         rank = min(rank for rank in waiters if missing[rank] & left)
         peer = min(missing[rank] & left)
-        certain = history.ranks[peer].gone and not any(log.gap for log in history.ranks.values())
+        complete = not any(log.gap for log in history.ranks.values())
+        certain = complete and waiting.has_left(history.ranks[peer], pending[rank].group)
         return _diverged(history, pending[rank], peer, {**pending, **dict.fromkeys(left)}, certain)
     if awaited - waiters and not proven:
         return stalls.held_up_by(history, sorted(awaited - waiters), pending, ending)
@@ -38,6 +42,15 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
     if any(pending[member].op in MESSAGE_OPS for member in cycle):
         return _message_cycle(history, [pending[member] for member in cycle], bool(proven))
     return _diverged(history, pending[rank], peer, dict(pending), bool(proven))
+
+
+def diagnose_abandoned(history: History) -> Diagnosis | None:
+    """Every rank exited, as none looked at the result of a queued call that could never finish."""
+    for call in waiting.abandoned_calls(history):
+        missing = waiting.needed_ranks(history, call)
+        found = _diverged(history, call, min(missing), dict.fromkeys(missing), certain=True)
+        return replace(found, outcome=Outcome.DESYNC)
+    return None
 
 
 def _rival_group(history: History, pending: dict[int, Call]) -> tuple[Call, int] | None:
@@ -54,10 +67,10 @@ def _where_to_start(call: Call) -> tuple[bool, bool, int, int]:
     return (call.op in MESSAGE_OPS, call.op != "new_group", len(call.group.members), call.rank)
 
 
-def _has_left(history: History, rank: int) -> bool:
+def _has_left(history: History, rank: int, groups: set[Group]) -> bool:
     log = history.ranks[rank]
     hung_up = any(other.failure and adapters.is_lost_peer(other.failure) for other in history.ranks.values())
-    return log.gone or log.exiting or hung_up
+    return log.gone or log.exiting or hung_up or not log.left.isdisjoint(groups)
 
 
 def _cycle(missing: dict[int, set[int]], among: set[int]) -> list[int]:
@@ -77,8 +90,16 @@ def _diverged(
             f"rank {call.rank} waits in {name_call(call)}, which finished without its part{moment(call)}"
         )
         return _unmatched_message(summary, (call.rank, peer), [call], certain)
-    found = divergence.trace(history, call, peer, instead)
+    found = divergence.trace(history, _unanswered_creation(history, call, peer) or call, peer, instead)
     return explain(found.blame, found.slot, Outcome.HANG, certain)
+
+
+def _unanswered_creation(history: History, call: Call, peer: int) -> Call | None:
+    """A group that connects in its first call can be created by some of its members alone."""
+    forming = call.group._replace(incarnation=0, backend="")
+    created = history.slot(forming, call.group.incarnation - 1) if call.group.queues else {}
+    own = created.get(call.rank)
+    return own if own and own.op == "new_group" and peer not in created else None
 
 
 def _message_cycle(history: History, calls: list[Call], certain: bool) -> Diagnosis:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hangproof import adapters
 from hangproof.model.history import Call, History, RankLog, State, Wait
-from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN
+from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN, Group
 
 
 def needed_ranks(history: History, call: Call) -> set[int]:
@@ -39,10 +39,36 @@ def endless_waits(history: History) -> list[Wait]:
     endless = {wait for wait, ranks in needs.items() if ranks}
     while True:
         stuck = gone | {rank for rank, log in history.ranks.items() if _cannot_act(log, endless)}
-        remaining = {wait for wait in endless if _is_held(wait, needs[wait], stuck)}
+        remaining = {wait for wait in endless if _is_held(wait.call, needs[wait], stuck)}
         if remaining == endless:
-            return sorted(endless, key=lambda wait: wait.call.rank)
+            break
         endless = remaining
+    queued = [Wait(call, call.site, call.operation.timeout) for call in abandoned_calls(history)]
+    endless |= {wait for wait in queued if wait.is_blocking and wait.call.rank not in gone}
+    return sorted(endless, key=lambda wait: (wait.call.rank, wait.call.number))
+
+
+def abandoned_calls(history: History) -> list[Call]:
+    """Queued calls that hold their device up, and need a rank that has left."""
+    oldest = [queue[0] for (group, *_), queue in history.unmatched.items() if group.queues and queue]
+    for group, made in history.made.items():
+        for rank in history.present(group) if group.queues else ():
+            if has_left(history.ranks[rank], group):
+                for index in range(made.get(rank, 0), max(made.values())):
+                    if held := [call for call in history.slot(group, index).values() if call.held_at]:
+                        oldest += held
+                        break
+
+    def is_abandoned(call: Call) -> bool:
+        needed = needed_ranks(history, call)
+        left = {rank for rank in needed if has_left(history.ranks[rank], call.group)}
+        return bool(call.held_at and needed) and _is_held(call, needed, left)
+
+    return list(filter(is_abandoned, oldest))
+
+
+def has_left(log: RankLog, group: Group) -> bool:
+    return log.gone or group in log.left
 
 
 def _cannot_act(log: RankLog, endless: set[Wait]) -> bool:
@@ -50,8 +76,8 @@ def _cannot_act(log: RankLog, endless: set[Wait]) -> bool:
     return bool(waits) and endless.issuperset(waits) and len(waits) > max(w.other_threads for w in waits)
 
 
-def _is_held(wait: Wait, needed: set[int], stuck: set[int]) -> bool:
-    is_broadcast_root = wait.call.op == "broadcast" and wait.call.operation.peer == wait.call.rank
+def _is_held(call: Call, needed: set[int], stuck: set[int]) -> bool:
+    is_broadcast_root = call.op == "broadcast" and call.operation.peer == call.rank
     return needed <= stuck if is_broadcast_root else bool(needed & stuck)
 
 
@@ -60,7 +86,16 @@ def failed_for_a_peer(history: History, log: RankLog) -> bool:
     if log.failure and adapters.is_symptom(log.failure):
         return True
     wait = log.failed_wait
-    return wait is not None and any(history.ranks[rank].gone for rank in needed_ranks(history, wait.call))
+    if wait is None or wait.call.group.queues:  # NCCL raises the rank's own CUDA errors wherever it waits
+        return False
+    peers = (history.ranks[rank] for rank in needed_ranks(history, wait.call))
+    return any(peer.gone and not _failed_in_the_same_slot(peer, wait.call) for peer in peers)
+
+
+def _failed_in_the_same_slot(peer: RankLog, call: Call) -> bool:
+    """It did come, and its call was rejected too, as when no rank can open the network interface."""
+    theirs = peer.failed_wait and peer.failed_wait.call
+    return bool(theirs and call.takes_slot and (theirs.group, theirs.index) == (call.group, call.index))
 
 
 def pending_calls(history: History) -> dict[int, Call]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from hangproof.judge import failures, waiting
+from hangproof.judge import failures, machine, queues, waiting
 from hangproof.judge.referee import Referee
 from hangproof.model.history import History
 
@@ -108,6 +108,7 @@ class StallClock:
 
     def _is_working(self, history: History, now: float) -> bool:
         busy = self._busy_ranks(now)
+        history = queues.as_the_devices_see_it(history) if busy else history
         pending = waiting.pending_calls(history) if busy else {}
         # A rank spins while NCCL waits, so its CPU time is work only if its stack changes.
         suspects = {
@@ -115,6 +116,7 @@ class StallClock:
             for rank in busy
             if rank in pending and (history.absent or waiting.missing_ranks(history, pending[rank]))
         }
+        suspects |= busy & machine.first_calls(history).keys()
         if busy - suspects:
             return True
         if not suspects or self._idle < self.limit / 4:

@@ -48,6 +48,10 @@ def last_words(stem: str) -> list[ThreadStack]:
     return name_threads(parse_dump(dump)) if fatal else []
 
 
+def was_aborted(stem: str) -> bool:
+    return "Fatal Python error: Aborted" in _read(stem + SUFFIX)
+
+
 def name_threads(threads: list[Stack]) -> list[ThreadStack]:
     return [
         ThreadStack(stack, "thread" if i else "main") for i, stack in enumerate(threads) if stack or not i

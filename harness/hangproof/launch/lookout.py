@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Hashable
 
@@ -17,6 +18,7 @@ from hangproof.ledger.folder import RunFolder
 from hangproof.ledger.node import Fate, NodeState
 from hangproof.ledger.roster import Seat
 from hangproof.ledger.run import Attempt
+from hangproof.ledger.writer import note_abort
 from hangproof.model.diagnosis import Ending
 from hangproof.model.frames import innermost_user_frame
 
@@ -210,6 +212,8 @@ class Lookout:
             ]
             code = next((code for code in (*seen, noted, fate.exit_code) if code is not None), None)
             stacks = fate.stacks if fate.gone else tuple(inspection.last_words(seat.stem))
+            if not fate.gone and (code == -signal.SIGABRT or inspection.was_aborted(seat.stem)):
+                note_abort(seat.stem)
             fate = Fate(None, True, code, stopped_at, stacks)
         else:
             fate = fate._replace(stopped_at=exits.read(ledgers, seat.pid)[1])

@@ -14,6 +14,7 @@ from hangproof.launch.clocks import ProofClock, StallClock, poll_seconds
 from hangproof.launch.ranks import Ranks
 from hangproof.ledger.node import Fate
 from hangproof.ledger.run import RunRecord
+from hangproof.ledger.writer import note_abort
 from hangproof.model.diagnosis import Ending
 from hangproof.model.job import Limits
 
@@ -74,6 +75,9 @@ class Supervisor:
 
     def _refresh(self) -> None:
         exit_codes = dict(self._ranks.exit_codes)  # first: a rank is gone only once all its records are read
+        for rank, seat in self._record.seating.items():
+            if exit_codes.get(rank) == -signal.SIGABRT and not self._record.history.ranks[rank].gone:
+                note_abort(seat.stem)
         self._record.refresh(lambda seat: Fate(None, seat.rank in exit_codes, exit_codes.get(seat.rank)))
         for rank, code in exit_codes.items():  # those without a ledger, too
             log = self._record.history.ranks[rank]

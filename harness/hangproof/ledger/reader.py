@@ -10,7 +10,7 @@ from typing import Any
 from hangproof.ledger import records
 from hangproof.ledger.records import CAPACITY, RECORD, decode_stack
 from hangproof.model.frames import Frame
-from hangproof.model.history import Call, CallSite, Firing, History, RankLog, State, Wait
+from hangproof.model.history import Call, CallSite, Firing, History, Placement, RankLog, State, Wait
 from hangproof.model.job import STOP_SIGNALS
 from hangproof.model.operations import UNKNOWN, Group, Operation, Raised
 
@@ -25,6 +25,7 @@ class Reader:
         self.process: dict[str, Any] = {}
         self.formed: set[str] = set()
         self.gap = ""
+        self._aborted_at = 0.0
         self.user_files: set[str] = set()
         self._definitions: dict[int, Any] = {}
         self._definitions_read = 0
@@ -58,7 +59,7 @@ class Reader:
                 self.gap = self.gap or "the ledger is damaged"
             self.position = record[0]
             log.progress += record[1] < records.CAUGHT  # a loop that only retries gets nowhere
-        log.formed = self.formed
+        log.formed, log.aborted_at = self.formed, self._aborted_at
         gave_up = os.path.exists(self.stem + records.GAVE_UP)
         log.gap = self.gap or ("recording stopped (the disk may be full)" if gave_up else "")
         handled = self._tail(records.SIGNALS, self._signals_read)
@@ -86,6 +87,10 @@ class Reader:
             self.formed.update(entry["backends"])
         elif kind == "gap":
             self.gap = str(entry["reason"])
+        elif kind == "aborted":
+            self._aborted_at = float(entry["time"])
+        elif kind == "device":
+            value = str(entry["name"])
         elif kind == "site":
             value = site = CallSite(
                 decode_stack(entry["stack"]), entry["label"], decode_stack(entry["origin"])
@@ -105,6 +110,7 @@ class Reader:
                 int(entry["itemsize"]),
                 entry["reduce_op"],
                 int(entry["peer"]),
+                float(entry.get("timeout", 0)),
             )
         self._definitions[entry["id"]] = value
 
@@ -115,7 +121,7 @@ class Reader:
             call = Call(
                 log.rank, defined[detail], index, count, defined[site], thread, time, self._step, self._epoch
             )
-            call.state, call.handling = State.CALLED, self._handling.pop(thread, None)
+            call.number, call.state, call.handling = number, State.CALLED, self._handling.pop(thread, None)
             call.forwards, log.forwards = log.forwards, 0
             call.loaders, log.loaders = log.loaders, 0
             log.used.add(call.group.backend)
@@ -157,6 +163,19 @@ class Reader:
         elif kind == records.TAKEN:
             made = history.made.setdefault(defined[detail].group, {})
             made[log.rank] = max(index, made.get(log.rank, 0))
+        elif kind >= records.HELD:
+            self._follow_device(record, self._calls.get(index), log)
+
+    def _follow_device(self, record: _Record, call: Call | None, log: RankLog) -> None:
+        number, kind, _, _, detail, *_ = record
+        if kind == records.HELD and call:
+            call.held_at = call.held_at or number
+        elif kind == records.PLACED and call:
+            log.placements.append(Placement(call, self._definitions[detail]))
+        elif kind in (records.STARTED, records.FINISHED):
+            log.starting = call
+        elif kind == records.LEFT:
+            log.left.add(self._definitions[detail].group)
 
     def _follow_up(self, record: _Record, call: Call | None, history: History, log: RankLog) -> None:
         _, kind, thread, site, detail, _, count, _, _ = record
@@ -165,6 +184,8 @@ class Reader:
             return
         if kind == records.ACCEPTED:
             call.state = State.ACCEPTED
+            if thread in log.waits and log.waits[thread].call is call:  # its group has connected
+                del log.waits[thread]
         elif kind == records.WAITING:
             where = self._definitions[site] if site else call.site
             log.waits[thread] = Wait(call, where, count / 1000, detail)

@@ -47,6 +47,12 @@ FAULT = (
     21  # site: where a fault fires. index: its place in the list. count: 1 if it pauses the rank for a time
 )
 FAULT_OVER = 22
+# Only on backends that queue their calls. index: the number of a CALLED record.
+HELD = 23  # the device's later work waits for the call
+PLACED = 24  # detail: the device on which the call connects its group
+STARTED = 25  # the device has reached the rank's first collective, which is taking long
+FINISHED = 26  # that collective has ended
+LEFT = 27  # detail: an operation, of a group that is being destroyed
 
 
 def decode_stack(frames: list[list[Any]]) -> Stack:

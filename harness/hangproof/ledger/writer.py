@@ -73,3 +73,10 @@ class Writer:
         if start < CAPACITY:
             os.posix_fallocate(self._fd, start * _SIZE, _CHUNK * _SIZE)
         self._reserved = max(self._reserved, start + _CHUNK)
+
+
+def note_abort(stem: str) -> None:
+    """For the supervisor of a rank that has died of SIGABRT. The time tells whether a watchdog did it."""
+    line = json.dumps({"id": -1, "kind": "aborted", "time": time()}).encode() + b"\n"
+    with contextlib.suppress(OSError), open(stem + records.DEFINITIONS, "ab") as file:
+        file.write(line)

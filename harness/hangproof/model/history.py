@@ -58,6 +58,8 @@ class Call:
     handling: Raised | None = None  # the exception in flight, in an `except` or a `finally`
     state: State = State.ACCEPTED
     partner: Call | None = field(default=None, repr=False)  # the other end of a message
+    number: int = 0  # its place in the rank's ledger
+    held_at: int = 0  # of a queued call: the place from which the device's later work waits for it
 
     @property
     def op(self) -> str:
@@ -98,6 +100,11 @@ class Firing(NamedTuple):
     epoch: int
 
 
+class Placement(NamedTuple):
+    call: Call  # one that connects a group
+    device: str  # empty if it is not known
+
+
 class ThreadStack(NamedTuple):
     stack: Stack
     thread: str = "main"  # "main", "thread", or "child" for the main thread of a child process
@@ -134,6 +141,10 @@ class RankLog:
     paused: bool = False  # by a fault that will end
     points: dict[str, int] = field(default_factory=dict)  # how often it passed each place for a fault
     visits: dict[CallSite, list[int]] = field(default_factory=dict)  # the first of those numbers, by site
+    placements: deque[Placement] = field(default_factory=lambda: deque(maxlen=64))
+    starting: Call | None = None  # its first queued collective, while its device is known to be in it
+    left: set[Group] = field(default_factory=set)  # queueing groups that it has begun to destroy
+    aborted_at: float = 0.0  # when it was found dead of SIGABRT, by the clock of its calls
 
     def pass_point(self, site: CallSite, nth: int) -> None:
         self.points[site.label] = nth

@@ -10,6 +10,9 @@ MESSAGE_OPS = frozenset({"send", "recv"})
 FORMING_OPS = frozenset({"init_process_group", "new_group"})
 STORE_WAIT = "store.wait"
 UNKNOWN = -1
+TEST_BACKEND = "queued"  # NCCL's timing on CPU
+# Their calls return once they are queued on a device, and the host blocks later, somewhere else.
+QUEUEING_BACKENDS = frozenset({"nccl", TEST_BACKEND})
 
 
 class Group(NamedTuple):
@@ -19,6 +22,10 @@ class Group(NamedTuple):
     members: tuple[int, ...]  # empty where they cannot be told; such a group is not judged
     incarnation: int  # names repeat after a new init_process_group
     backend: str  # one process group can have two; empty for the slot in which the group is formed
+
+    @property
+    def queues(self) -> bool:
+        return self.backend in QUEUEING_BACKENDS
 
 
 class Operation(NamedTuple):
@@ -30,6 +37,7 @@ class Operation(NamedTuple):
     itemsize: int = 0
     reduce_op: str = ""
     peer: int = UNKNOWN  # the root, or the other end of a message
+    timeout: float = 0.0  # of a queued call: seconds until torch's watchdog ends the rank
 
 
 class Raised(NamedTuple):

@@ -50,6 +50,7 @@ class Cause(Slug):
     EXCEPTION = "exception"
     KILLED = "killed"
     EXIT_STATUS = "exit-status"
+    SHARED_DEVICE = "shared-device"
     DISCONNECTED = "disconnected"
     TIME_LIMIT = "time-limit"
     SIGNAL = "signal"

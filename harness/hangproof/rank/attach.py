@@ -86,13 +86,12 @@ def _hook_torch(torch: ModuleType) -> None:
             raise RuntimeError("recording needs Python 3.9 or later")
         if not torch.distributed.is_available():
             raise RuntimeError("this build of torch has no torch.distributed")
-        from hangproof.rank import groups, kernels, landmarks, teardown, waits
+        from hangproof.rank import accelerators, groups, kernels, landmarks, queueing, teardown, waits
         from hangproof.rank.adapters import fsdp, huggingface, lightning
 
-        hide_modules_from_dynamo(
-            recording, sites, caught, loop_keys, writer, frames, groups, kernels, landmarks, waits
-        )
-        for part in (kernels, groups, waits, landmarks, teardown, fsdp, lightning, huggingface):
+        hide_modules_from_dynamo(recording, sites, caught, loop_keys, writer, frames)
+        hide_modules_from_dynamo(groups, kernels, landmarks, waits, queueing, accelerators)
+        for part in (kernels, groups, waits, queueing, landmarks, teardown, fsdp, lightning, huggingface):
             part.install()
     except Exception as error:
         _unhookable = str(error)

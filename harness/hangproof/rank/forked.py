@@ -28,6 +28,8 @@ def run(assignment: main.Assignment) -> NoReturn:
     try:
         status = main.run(assignment)
         _finalize(inherited)
+        if status == 0:
+            _finish_gpu_work()
     finally:
         if status < 0:
             signal.signal(-status, signal.SIG_DFL)
@@ -98,6 +100,16 @@ def _release_process_groups() -> None:
     with contextlib.suppress(Exception):
         if dist and dist.is_initialized() and dist.get_backend() == "gloo":
             dist.destroy_process_group()
+
+
+def _finish_gpu_work() -> None:
+    """A new interpreter is slow to exit. This one is not, and peers need the collectives that it has queued."""
+    torch = sys.modules.get("torch")
+    with contextlib.suppress(Exception):
+        if torch and torch.cuda.is_initialized() and torch.distributed.is_initialized():
+            for index in range(torch.cuda.device_count()):
+                if torch._C._cuda_hasPrimaryContext(index):
+                    torch.cuda.synchronize(index)
 
 
 def _flush_files() -> None:

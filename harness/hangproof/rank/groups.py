@@ -8,19 +8,22 @@ import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed import distributed_c10d as c10d
 
 from hangproof.model.faults import VARIABLE as FAULTS
-from hangproof.model.operations import Group
+from hangproof.model.operations import QUEUEING_BACKENDS, Group
+from hangproof.rank import accelerators, queueing, rendezvous
 from hangproof.rank import recorder as recording
-from hangproof.rank import rendezvous
 from hangproof.rank.patching import wrap
 from hangproof.rank.recorder import Channel, Recorder
+
+if TYPE_CHECKING:
+    from hangproof.rank.recorder import Pending
 
 _DEFAULT_TIMEOUT_MS = 30 * 60 * 1000
 
@@ -77,8 +80,11 @@ def install() -> None:
         if recorder is None or given["backend"] == "fake":
             return original(*args, **kwargs)
         try:
-            # NCCL connects later, and a rank outside the group only counts it.
-            connects = given["group_rank"] is not None and "gloo" in str(c10d.BackendConfig(given["backend"]))
+            # A rank outside the group only counts it. NCCL connects later, unless it is given a device.
+            is_member = given["group_rank"] is not None
+            backends = c10d.BackendConfig(given["backend"]).get_device_backend_map().values()
+            device = _bound_device(backends, given.get("device_id")) if is_member else None
+            connects = is_member and ("gloo" in backends or device is not None)
             if is_default:
                 _take_seat(recorder, given["group_rank"], given["group_size"])
             members = given["global_ranks_in_group"] or range(given["group_size"])
@@ -87,6 +93,8 @@ def install() -> None:
             )
             pending = _call(recorder, channel)
             groups_of(recorder).address = ""
+            if device is not None:
+                queueing.place(recorder, pending, device)
         except Exception as error:
             recording.give_up(error)
             return original(*args, **kwargs)
@@ -109,6 +117,13 @@ def install() -> None:
     wrap(c10d, "_new_process_group_helper", forming)
     wrap(c10d, "_process_group_name", _naming)
     wrap(c10d, "rendezvous", _meeting)
+
+
+def _bound_device(backends: Iterable[str], device_id: Any) -> str | None:
+    for accelerator in filter(None, map(accelerators.BY_BACKEND.get, backends)):
+        if (device := accelerator.bound(device_id)) is not None:
+            return accelerator.identify(device)
+    return None
 
 
 def _naming(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +157,7 @@ def _meeting(
         recorder.rejected(pending, channel)
 
 
-def _call(recorder: Recorder, channel: Channel) -> tuple[int, int]:
+def _call(recorder: Recorder, channel: Channel) -> Pending:
     thread = recorder.thread
     before, thread.label = thread.label, groups_of(recorder).address
     try:
@@ -195,4 +210,6 @@ def _backend_of(group: Any, device: str) -> tuple[str, int]:
         return str(group.name()).lower(), _DEFAULT_TIMEOUT_MS
     backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
     timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-    return str(backend.name()).lower(), milliseconds(timeout) or _DEFAULT_TIMEOUT_MS
+    asked = str(c10d._world.pg_backend_config.get(group, "")).split(",")
+    queues = next((name for name in QUEUEING_BACKENDS if f"{device}:{name}" in asked), None)
+    return queues or str(backend.name()).lower(), milliseconds(timeout) or _DEFAULT_TIMEOUT_MS

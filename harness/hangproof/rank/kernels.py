@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import ProcessGroup
 
 from hangproof.ledger.records import ACCEPTED, RETURNED
 from hangproof.model.operations import MESSAGE_OPS, UNKNOWN
-from hangproof.rank import groups, waits
+from hangproof.rank import groups, queueing, waits
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import hide_from_dynamo
 from hangproof.rank.recorder import Channel, Recorder, ThreadState
@@ -51,6 +51,7 @@ class _Layout(NamedTuple):
     tag: int | None
     splits: int | None
     timeout: int | None
+    async_op: int | None
 
 
 def install() -> None:
@@ -77,14 +78,16 @@ def _layout(name: str, arguments: list[str]) -> _Layout | None:
     splits = at("output_split_sizes")
     sized = known is not None and "barrier" not in op and (op != "all_to_all" or splits is not None)
     peer = at("root_rank", "dst", "src")
-    return _Layout(op, data, sized, group, at("reduce_op"), peer, at("tag"), splits, at("timeout"))
+    return _Layout(
+        op, data, sized, group, at("reduce_op"), peer, at("tag"), splits, at("timeout"), at("async_op")
+    )
 
 
 def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
     """This runs for every collective, often with cold caches, so each call in it counts."""
     redispatch = operator._handle.redispatch_boxed if hasattr(operator, "_handle") else operator.redispatch
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    op, data, sized, group_at, reduce_at, peer_at, tag_at, splits_at, timeout_at = layout
+    op, data, sized, group_at, reduce_at, peer_at, tag_at, splits_at, timeout_at, async_at = layout
     is_barrier, blocks = "barrier" in op, op == "monitored_barrier"
     groups_of, unbox = groups.groups_of, ProcessGroup.unbox
 
@@ -107,8 +110,12 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
         operation = channel.operations.get(key)
         if operation is None:
             operation = channel.operations[key] = _define(recorder, channel, *key)
-        tag = tag_at and (0 if channel.group.backend == "nccl" else args[tag_at])
-        pending = recorder.called(channel, operation, count, caller, tag)
+        if channel.queues:
+            is_sync = async_at is not None and len(args) > async_at and not args[async_at]
+            call = queueing.Described(channel, operation, count, op, is_sync)
+            thread.last = queueing.calling(recorder, call, caller, group, tensor.device)
+            return channel
+        pending = recorder.called(channel, operation, count, caller, tag_at and args[tag_at])
         if timeout_at and len(args) > timeout_at and args[timeout_at] > 0:
             thread.last = (pending[0], args[timeout_at])
         return channel
@@ -131,6 +138,10 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
         pending = thread.last
         if channel is None or pending is None:
             return redispatch(keys & below, *args, **kwargs)
+        if channel.queues:
+            return queueing.call(
+                recorder, channel, pending, functools.partial(redispatch, keys & below, *args, **kwargs)
+            )
         if blocks:
             recorder.waiting(pending)
         try:

@@ -29,6 +29,7 @@ _IDLE_THREAD_MODULES = (
     "rich.",
     "pytest_timeout",
     "torch._inductor.",
+    "hangproof.",
 )
 _thread_numbers = itertools.count(1)
 
@@ -36,31 +37,45 @@ _thread_numbers = itertools.count(1)
 class Channel:
     """This rank's count of the slots in one group."""
 
-    __slots__ = ("group", "operations", "taken", "timeout_ms")
+    __slots__ = ("connected", "group", "operations", "queues", "taken", "timeout_ms")
 
     def __init__(self, group: Group, timeout_ms: int) -> None:
         self.group = group
         self.timeout_ms = timeout_ms
         self.taken = 0
+        self.queues = group.queues
+        self.connected = False  # it queues, and has taken a call
         self.operations: dict[tuple[object, ...], int] = {}
 
 
 if TYPE_CHECKING:
-    Pending = tuple[int, int]  # the number of a CALLED record, and the timeout of its group
+    Pending = tuple[Any, ...]  # the number of a CALLED record, and the timeout of its group
 
 
 class ThreadState:
-    __slots__ = ("blocking", "intercepted", "label", "last", "number", "options", "origin")
+    __slots__ = (
+        "batch",
+        "blocking",
+        "intercepted",
+        "label",
+        "last",
+        "number",
+        "options",
+        "origin",
+        "serves_main",
+    )
 
     def __init__(self) -> None:
         is_main = threading.get_ident() == threading.main_thread().ident
-        self.number = 0 if is_main else next(_thread_numbers) % 0xFFFF + 1
+        self.serves_main = not is_main and _is_autograd_thread()
+        self.number = 0 if is_main or self.serves_main else next(_thread_numbers) % 0xFFFF + 1
         self.last: Pending | None = None
         self.label = ""
         self.origin = 0
         self.blocking = False  # inside C++ that waits for each call that it makes
         self.intercepted: list[FrameType | None] = []  # the caller of a call that the faults have let through
         self.options: object = None  # those of the call that Python is making
+        self.batch: list[int] | None = None  # the calls that are being coalesced
 
 
 class _PerThread(threading.local):
@@ -77,6 +92,8 @@ class Recorder:
         self.store: Channel | None = None
         self.started: dict[int, tuple[weakref.ref[Any], Pending]] = {}  # by the id of a Work
         self.steps = 0
+        self.graphs: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # their calls
+        self.capture: list[Any] | None = None  # those of the graph that is being captured
         self.memory: dict[object, Any] = {}  # what other modules know of this ledger
         self._loop_keys: dict[int, loop_keys.LoopKey | None] = {}
         self._keyed_sites: set[int] = set()
@@ -100,7 +117,8 @@ class Recorder:
         reduce_op: str = "",
         peer: int = UNKNOWN,
     ) -> int:
-        fields = Operation(op, channel.group, dtype, itemsize, reduce_op, peer)._asdict()
+        timeout = channel.timeout_ms / 1000 if channel.queues else 0.0
+        fields = Operation(op, channel.group, dtype, itemsize, reduce_op, peer, timeout)._asdict()
         return self.writer.define("operation", **fields)
 
     def called(
@@ -111,6 +129,8 @@ class Recorder:
         site = self.sites.at(frame, thread.label, thread.origin)
         if self._loop_keys.get(site, True):
             site = self._with_loop_key(site, frame, tag is None and channel.group.backend != "")
+        if thread.serves_main and frame:
+            site = self.sites.below_main_thread(site)
         if (error := sys.exc_info()[1]) is not None:
             write(HANDLING, thread.number, 0, self.sites.of_exception(error))
         if tag is None:
@@ -131,10 +151,9 @@ class Recorder:
     def waiting(self, pending: Pending, frame: FrameType | None = None, timeout_ms: int = 0) -> None:
         try:
             site = self.sites.at(frame) if frame else 0
-            others = _other_threads() if _thread._count() else 0
-            self.writer.write(
-                WAITING, self.local.state.number, site, others, pending[0], timeout_ms or pending[1]
-            )
+            number = self.local.state.number
+            others = _other_threads(number == 0) if _thread._count() else 0
+            self.writer.write(WAITING, number, site, others, pending[0], timeout_ms or pending[1])
         except Exception as error:
             give_up(error)
 
@@ -210,8 +229,16 @@ def warn(reason: str) -> None:
         os.write(2, f"hangproof: warning: {reason}; the job goes on\n".encode(errors="replace"))
 
 
-def _other_threads() -> int:
-    current = threading.get_ident()
+def _is_autograd_thread() -> bool:
+    """A GPU's backward pass runs on a thread of autograd's, while the thread that asked for it waits."""
+    own = (thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread))
+    torch = sys.modules.get("torch")
+    task = getattr(getattr(torch, "_C", None), "_current_graph_task_id", lambda: -1)
+    return bool(task() != -1) and all(thread.ident != threading.get_ident() for thread in own)
+
+
+def _other_threads(is_main: bool) -> int:
+    current = threading.main_thread().ident if is_main else threading.get_ident()
     threads = threading.enumerate()
     known = [thread for thread in threads if not isinstance(thread, threading._DummyThread)]
     unknown = max(_thread._count() + 1 - len(known), 0)  # started with `_thread`

@@ -68,6 +68,14 @@ class Sites:
         if frame and frame.f_trace is None and not frame.f_code.co_flags & _RESUMABLE:
             frame.f_trace = self._callers.setdefault(tuple(key[2 + 2 * depth :]), _Callers())
 
+    def below_main_thread(self, site: int) -> int:
+        """A site of autograd's thread, such as a hook's, continued up through the line that called `backward`."""
+        key = (self.at(None), site)
+        if key not in self._seen:
+            stack, label, origin = next(known for known, number in self._sites.items() if number == site)
+            self._seen[key] = self._define(self._stacks[key[0]] + stack, label, origin)
+        return self._seen[key]
+
     def at_definition(self, code: CodeType) -> int:
         """A site for a function's first line."""
         return self._define((frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0)

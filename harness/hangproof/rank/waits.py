@@ -16,9 +16,11 @@ from torch.distributed import distributed_c10d as c10d
 
 from hangproof.ledger import records
 from hangproof.model.operations import STORE_WAIT, Group
+from hangproof.rank import queueing
 from hangproof.rank import recorder as recording
 from hangproof.rank.groups import milliseconds
 from hangproof.rank.patching import hide_from_dynamo, wrap
+from hangproof.rank.queueing import Queued
 
 if TYPE_CHECKING:
     from hangproof.rank.recorder import Pending, Recorder
@@ -33,6 +35,8 @@ def install() -> None:
             is_message = name.startswith(("send", "recv"))
             setattr(ProcessGroup, name, _tagging(getattr(ProcessGroup, name), is_message))
     Work.wait = _recorded_wait(Work.wait)  # type: ignore[method-assign]
+    wrap(ProcessGroup, "_start_coalescing", _start_batch)
+    wrap(ProcessGroup, "_end_coalescing", _end_batch)
     wrap(dist, "_broadcast_coalesced", _blocking)
     wrap(dist, "_verify_params_across_processes", _blocking)
     wrap(Reducer, "_rebuild_buckets", _blocking)
@@ -70,12 +74,39 @@ def _tagging(original: Callable[..., Any], is_message: bool) -> Callable[..., An
         finally:
             thread.options = None
         if work is not None and thread.last is not None:
-            dropped = functools.partial(_dropped, id(work), thread.last) if is_message else None
+            cancels = is_message and type(thread.last) is not Queued
+            dropped = functools.partial(_dropped, id(work), thread.last) if cancels else None
             recorder.started[id(work)] = (weakref.ref(work, dropped), thread.last)
         return work
 
     hide_from_dynamo(start, callees=True)
     return functools.wraps(original)(start)
+
+
+def _start_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    result = original(*args, **kwargs)
+    if recording.active:
+        recording.active.thread.batch = []
+    return result
+
+
+def _end_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """NCCL gives one Work for all the calls of a batch, or none if the stream already waits for them."""
+    __tracebackhide__ = True
+    recorder = recording.active
+    if recorder is None:
+        return original(*args, **kwargs)
+    thread = recorder.thread
+    numbers, thread.batch = tuple(thread.batch or ()), None
+    work = original(*args, **kwargs)
+    if numbers:
+        queued = Queued(numbers[-1], 0, batch=numbers)
+        if work is None:
+            queueing.hold(recorder, queued)
+        else:
+            recorder.started[id(work)] = (weakref.ref(work), queued)
+    return work
 
 
 def _dropped(key: int, pending: Pending, _: object) -> None:
@@ -92,6 +123,9 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(work, *args, **kwargs)
         pending, caller = started[1], sys._getframe().f_back
         timeout = milliseconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else 0
+        if type(pending) is Queued and not timeout and pending.op != "barrier":
+            queueing.hold(recorder, pending)
+            return original(work, *args, **kwargs)
         # torch's synchronous functions wait where they called, so the stack is already known.
         recorder.waiting(pending, None if caller and caller.f_globals is _C10D_GLOBALS else caller, timeout)
         try:
@@ -121,7 +155,7 @@ def _blocking(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return result
     finally:
         thread.blocking = False
-        if thread.last is not None:
+        if thread.last is not None and type(thread.last) is not Queued:
             recorder.waited(thread.last, failed)
 
 

@@ -37,7 +37,8 @@ def _intercept(op: str, operator: Any, call: Callable[..., Any], args: tuple[Any
             _unawaited.append(call(*tree_map_only(torch.Tensor, torch.clone, args)))
         elif op in _ONLY_RESULTS:
             result = call(*args)
-            Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+            if work := Work.unbox(result[-1] if isinstance(result, tuple) else result):  # NCCL may give none
+                work.wait()
             _flip_a_bit(_data(op, args)[0])
             return result
         else:
