@@ -87,7 +87,7 @@ def watch(
     if any("\0" in word for word in words):
         raise UsageError(f"the command has a null character in it: {command!r}")
     job = WatchedJob(words, backend, timeout, stall, env=_environment(env), cwd=Path.cwd() / (cwd or ""))
-    job = replace(job, faults=parse_all(faults))
+    job = replace(job, faults=parse_all(faults), gpus=None if backend == "nccl" else 0)
     result = flow.watch_job(job, Path(out) if out else None, home=Path.cwd(), echo=True, announce=_if_running)
     return checked(result, expect, check)
 

@@ -1,19 +1,22 @@
 """Each bug gets its cause, rank and line; each fix passes and shows its work."""
 
+import zipfile
+
 import pytest
 import torch
 
 import hangproof
-from hangproof.launch.devices import nccl_shortfall
+from hangproof.plugin import gpus
 from hangproof_repros.catalogue import SCENARIOS, SHORT_STALL
+
+# Starting CUDA and connecting take seconds. And where only the order of queued calls is wrong, there is no proof.
+NCCL_STALL = 30
 
 
 def launches():
     for nproc in (2, 4):
         yield pytest.param("gloo", nproc, id=f"gloo-{nproc}ranks")
-        shortfall = nccl_shortfall(nproc)
-        marks = [pytest.mark.multigpu, pytest.mark.skipif(bool(shortfall), reason=shortfall or "")]
-        yield pytest.param("nccl", nproc, id=f"nccl-{nproc}ranks", marks=marks)
+        yield pytest.param("nccl", nproc, id=f"nccl-{nproc}ranks", marks=pytest.mark.multigpu)
 
 
 def load(path):
@@ -25,7 +28,7 @@ def saved_epochs(folder):
 
 
 def last_epoch_saved(folder):
-    return (folder / "epoch-2.pt").exists()
+    return zipfile.is_zipfile(folder / "epoch-2.pt")  # a host that runs ahead has opened it already
 
 
 def scores_agree(folder):
@@ -57,9 +60,11 @@ RIGHT_NUMBERS = {
 @pytest.mark.parametrize("fixed", [False, True], ids=["bug", "fix"])
 @pytest.mark.parametrize(("backend", "nproc"), list(launches()))
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
-def test_scenario(scenario, backend, nproc, fixed, tmp_path):
+def test_scenario(scenario, backend, nproc, fixed, tmp_path, pytestconfig):
+    gpus.require(pytestconfig, nproc if backend == "nccl" else 0)
     if reason := scenario.unavailable():
         pytest.skip(reason)
+    bug_stall = NCCL_STALL if backend == "nccl" else 60 if scenario.provable else SHORT_STALL
     verdict = hangproof.run(
         scenario.script,
         nproc,
@@ -67,10 +72,16 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path):
         backend=backend,
         cwd=tmp_path,
         out=tmp_path / "run",
-        stall=60 if fixed or scenario.provable else SHORT_STALL,
+        stall=60 if fixed else bug_stall,
         env={"PYTHONHASHSEED": "random"},
         check=False,
     )
+    assert_as_expected(scenario, verdict, fixed, tmp_path)
+    assert not fixed or backend in verdict.backend.split(",")
+
+
+def assert_as_expected(scenario, verdict, fixed, tmp_path):
+    nproc = verdict.world_size
     assert scenario.surprise(verdict, fixed) is None, verdict.report
     if (scenario.name, fixed) in WORK:
         assert WORK[scenario.name, fixed](tmp_path)

@@ -9,6 +9,7 @@ import signal
 from collections.abc import Iterator, Sequence
 
 from hangproof.launch import environment, pool, processes, protocol, targets
+from hangproof.launch.leases import Lease
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
 from hangproof.launch.ranks import own_stream
@@ -43,10 +44,13 @@ class Command:
         self._job, self._folder, self._echo = job, folder, echo
         self._server: ForkServer | None = None
         self._output = OutputPump(bool(echo))
+        self._lease = Lease()
 
     def start(self, signals: Sequence[int]) -> None:
         job, cwd = self._job, str(self._job.cwd)
-        own, mark = environment.outside_any_watch(job.env), os.urandom(16).hex()
+        if not self._lease.take(job.gpus, job.env, signals):
+            return
+        own, mark = environment.outside_any_watch({**job.env, **self._lease.env}), os.urandom(16).hex()
         modules = targets.modules_for(job.target) if isinstance(job.target, Function) else ()
         server = self._server = pool.acquire(modules, own, cwd)
         if not pool.wait_until_ready([server], signals):
@@ -55,7 +59,8 @@ class Command:
         server.job_mark = f"{environment.MARK}={mark}"
         request: object
         if isinstance(job.target, Function):
-            request = protocol.StartRank(Assignment(job.target, None, 0, ""), env, cwd, spawn=False)
+            spawn = not (server.ready and server.ready.can_fork)
+            request = protocol.StartRank(Assignment(job.target, None, 0, ""), env, cwd, spawn)
         else:
             request = protocol.StartCommand(job.target, env, cwd)
         with self._streams() as streams:
@@ -66,7 +71,8 @@ class Command:
 
     def wait(self, seconds: float) -> None:
         """Sleep until the command exits, or for that long."""
-        assert self._server
+        if self._server is None:  # a signal came while it waited for GPUs
+            return
         if pool.readable([self._server], seconds):
             self._server.receive()
         self.status = self._server.exits.get(self.pid)
@@ -90,6 +96,7 @@ class Command:
                 self.survivors = pool.sweep_and_release([server])
         finally:
             self._output.finish()
+            self._lease.give_back()
 
     @contextlib.contextmanager
     def _streams(self) -> Iterator[list[int]]:

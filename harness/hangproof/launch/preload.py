@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib
 import os
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ class Preloaded(NamedTuple):
     read: frozenset[str]
     written: dict[str, str]
     temporary_folders: list[Any]
+    can_fork: bool
 
 
 def preload(modules: Sequence[str]) -> Preloaded:
@@ -57,7 +59,20 @@ def preload(modules: Sequence[str]) -> Preloaded:
         os.environ.__class__ = plain
         gc.freeze()  # a child's collections then leave these pages shared, and are quick
         gc.enable()
-    return Preloaded(frozenset(read), written, _disarm_finalizers())
+    return Preloaded(frozenset(read), written, _disarm_finalizers(), not _has_started_cuda())
+
+
+def _has_started_cuda() -> bool:
+    """Where NVML fails, torch asks the driver after all. It tells only a forked child that it has."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda._is_compiled():
+        return False
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(int(torch.cuda._is_in_bad_fork()))
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] != 0
 
 
 def _disarm_finalizers() -> list[Any]:

@@ -19,6 +19,7 @@ _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "__init__.py
 class Ready(NamedTuple):
     modules: frozenset[str]  # top-level names that are now imported
     variables: frozenset[str]  # environment variables that the imports read
+    can_fork: bool = True  # the imports left CUDA alone
 
 
 class Failed(NamedTuple):

@@ -8,8 +8,10 @@ import signal
 import socket
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from hangproof.launch import environment, pool, processes, protocol, targets
+from hangproof.launch.leases import Lease
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
 from hangproof.ledger.folder import RunFolder
@@ -29,10 +31,14 @@ class Ranks:
         self._job, self._folder = job, folder
         self._servers: list[ForkServer] = []
         self._output = OutputPump(echo)
+        self._lease = Lease()
 
     def start(self, reused: bool, signals: Sequence[int]) -> None:
         """Start every rank, unless a signal arrives first. `reused` says that more jobs will follow."""
-        job, folder = self._job, self._folder
+        # A lone `hangproof run` has the GPUs that its caller gave it, as torchrun would.
+        if not self._lease.take(self._job.gpus if reused else 0, self._job.env, signals):
+            return
+        job, folder = replace(self._job, env={**self._job.env, **self._lease.env}), self._folder
         with socket.create_server((environment.LOOPBACK, 0), backlog=1024) as listener:
             port, run_id = listener.getsockname()[1], str(uuid.uuid4())
             envs = [
@@ -79,6 +85,7 @@ class Ranks:
         finally:
             self._servers = []
             self._output.finish()
+            self._lease.give_back()
 
     def _note_exits(self) -> None:
         for rank, server in enumerate(self._servers):
@@ -94,7 +101,8 @@ class Ranks:
         shadowed = any(
             modules_in(folder) & imported - {"hangproof"} for folder in targets.search_path(self._job)
         )
-        self.forked = bool(modules) and not shadowed
+        can_fork = all(server.ready and server.ready.can_fork for server in self._servers)
+        self.forked = bool(modules) and can_fork and not shadowed
         return True
 
     @contextlib.contextmanager

@@ -71,6 +71,11 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: Path = field(default_factory=Path.cwd)
     faults: tuple[Fault, ...] = ()
+    shares_gpu: bool = False  # its ranks keep their tensors on one GPU, which gloo allows
+
+    @property
+    def gpus(self) -> int:
+        return self.nproc if self.backend == "nccl" else int(self.shares_gpu)
 
     def __post_init__(self) -> None:
         check_nproc(self.nproc)
@@ -92,6 +97,7 @@ class WatchedJob:
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: Path = field(default_factory=Path.cwd)
     faults: tuple[Fault, ...] = ()
+    gpus: int | None = 0  # how many to keep other jobs off; None for all that are visible
 
     def __post_init__(self) -> None:
         for name, seconds in (("timeout", self.timeout), ("stall", self.stall)):

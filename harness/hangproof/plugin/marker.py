@@ -15,8 +15,9 @@ from hangproof.model.faults import parse_all
 from hangproof.plugin import JOB_MARKERS
 
 _CASE = "_hangproof_case"
-_OPTIONS = ("nproc", "backend", "timeout", "stall", "init", "start", "expect", "faults")
-_WATCHED_OPTIONS = ("backend", "timeout", "stall", "expect", "faults")
+_OPTIONS = ("nproc", "backend", "timeout", "stall", "init", "start", "expect", "faults", "device")
+_DEVICES = ("cpu", "cuda")
+_WATCHED_OPTIONS = ("backend", "timeout", "stall", "expect", "faults", "gpus")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Case:
     start: str | None = None
     expect: str | None = None
     faults: Sequence[str] = ()
+    gpus: int = 0
+
+    @property
+    def name(self) -> str:
+        shared = "-cuda" if self.gpus and self.backend != "nccl" else ""
+        return f"{self.backend}{shared}-{self.nproc}ranks"
 
 
 def cases(mark: pytest.Mark) -> list[Case]:
@@ -43,7 +50,13 @@ def cases(mark: pytest.Mark) -> list[Case]:
         job.check_nproc(size)
     for backend in backends:
         check_choice("backend", backend, job.BACKENDS)
-    found = [Case(size, backend, **options) for backend in backends for size in sizes]
+    devices = _one_or_more("device", options.pop("device")) if "device" in options else None
+    found = [
+        Case(size, backend, gpus=size if backend == "nccl" else int(device == "cuda"), **options)
+        for backend in backends
+        for device in _devices_for(backend, devices)
+        for size in sizes
+    ]
     job.Limits(found[0].timeout, found[0].stall)
     job.check_expect(found[0].expect)
     parse_all(found[0].faults, min(sizes))
@@ -62,8 +75,7 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
         return  # that test alone fails, when it is set up
     if len(expanded) > 1:
         metafunc.fixturenames.append(_CASE)
-        ids = [f"{case.backend}-{case.nproc}ranks" for case in expanded]
-        metafunc.parametrize(_CASE, expanded, ids=ids)
+        metafunc.parametrize(_CASE, expanded, ids=[case.name for case in expanded])
 
 
 def mark_of(item: pytest.Item) -> pytest.Mark:
@@ -91,12 +103,25 @@ def _watched_case(mark: pytest.Mark) -> Case:
         raise UsageError("it takes no number of ranks, as the test starts its own")
     for name in mark.kwargs:
         check_choice("argument", name, _WATCHED_OPTIONS)
-    options: dict[str, Any] = {"backend": None, **mark.kwargs}
+    on_nccl = mark.kwargs.get("backend") == "nccl"
+    options: dict[str, Any] = {"backend": None, "gpus": 2 if on_nccl else 0, **mark.kwargs}
     case = Case(0, **options)
+    if type(case.gpus) is not int or case.gpus < on_nccl:
+        raise UsageError(f"gpus must be a whole number, {int(on_nccl)} or more, not {case.gpus!r}")
     job.WatchedJob((), case.backend, case.timeout, case.stall)
     job.check_expect(case.expect)
     parse_all(case.faults)
     return case
+
+
+def _devices_for(backend: str, asked: list[Any] | None) -> list[str]:
+    for device in asked or ():
+        check_choice("device", device, _DEVICES)
+    if backend != "nccl":
+        return asked or ["cpu"]
+    if asked and "cuda" not in asked:
+        raise UsageError("NCCL cannot run on the CPU; leave device= out, or use gloo")
+    return ["cuda"]
 
 
 def _one_or_more(name: str, value: object) -> list[Any]:

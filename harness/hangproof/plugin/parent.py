@@ -26,12 +26,13 @@ from hangproof.model.errors import HangproofError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits, WatchedJob
 from hangproof.model.verdict import Outcome, meets
-from hangproof.plugin import in_rank, is_ours, marker, measuring
+from hangproof.plugin import gpus, in_rank, is_ours, marker, measuring
 from hangproof.plugin.request import Request
 from hangproof.plugin.results import Results, WatchedResults
 
 _RESULTS = pytest.StashKey[Results]()
 _SECONDS = pytest.StashKey[float]()
+_LACKS_GPUS = pytest.StashKey[marker.Case]()
 
 
 def take_over(item: pytest.Item) -> None:
@@ -40,10 +41,13 @@ def take_over(item: pytest.Item) -> None:
         return
     with contextlib.suppress(HangproofError):
         case = marker.case_of(item)
-        if case.backend == "nccl" and case.nproc > 1:
-            item.add_marker("multigpu")
-        if case.backend == "nccl" and (shortfall := devices.nccl_shortfall(case.nproc or 1)):
-            item.add_marker(pytest.mark.skip(reason=shortfall))
+        for name in gpus.marks(case.gpus):
+            item.add_marker(name)
+        if shortfall := devices.shortfall(case.gpus, case.backend):
+            if gpus.are_required(item.config):
+                item.stash[_LACKS_GPUS] = case
+            else:
+                item.add_marker(pytest.mark.skip(reason=shortfall))
     vars(item).update(
         setup=functools.partial(_launch, item),
         runtest=functools.partial(_conclude, item),
@@ -53,7 +57,7 @@ def take_over(item: pytest.Item) -> None:
 
 def _launch(item: pytest.Item) -> None:
     config = item.config
-    if config.getoption("setuponly", False):
+    if config.getoption("setuponly", False) or _LACKS_GPUS in item.stash:
         return
     try:
         case = marker.case_of(item)
@@ -78,12 +82,11 @@ def _launch(item: pytest.Item) -> None:
     faults = parse_all(case.faults)
     try:
         if case.nproc:
-            job = Job(
-                target, case.nproc, case.backend, case.start, Limits(timeout, case.stall), faults=faults
-            )
+            limits, on_gpu = Limits(timeout, case.stall), case.gpus > 0
+            job = Job(target, case.nproc, case.backend, case.start, limits, faults=faults, shares_gpu=on_gpu)
             result = flow.run_job(job, home=config.rootpath, echo=echo)
         else:
-            watched = WatchedJob(target, case.backend, timeout, case.stall, faults=faults)
+            watched = WatchedJob(target, case.backend, timeout, case.stall, faults=faults, gpus=case.gpus)
             result = flow.watch_job(watched, home=config.rootpath, echo=echo)
     except HangproofError as error:
         raise pytest.fail.Exception(f"hangproof: {error}", pytrace=False) from None
@@ -96,6 +99,8 @@ def _launch(item: pytest.Item) -> None:
 
 
 def _conclude(item: pytest.Item) -> None:
+    if case := item.stash.get(_LACKS_GPUS, None):
+        gpus.require(item.config, case.gpus, case.backend)
     results = item.stash[_RESULTS]
     verdict = results.verdict
     if results.deciding():
@@ -107,6 +112,9 @@ def _conclude(item: pytest.Item) -> None:
 
 
 class ParentPlugin:
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.addinivalue_line("markers", gpus.MARKER)
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
@@ -114,6 +122,12 @@ class ParentPlugin:
         report = yield
         results = item.stash.get(_RESULTS, None)
         if results is None:
+            if (
+                _LACKS_GPUS in item.stash
+                and report.when == "call"
+                and vars(report).pop("wasxfail", None) is not None
+            ):
+                report.outcome = "failed"  # the test did not run, so this is not the failure that it expects
             return report
         if report.when == "call" and results.deciding():
             # The ranks have applied xfail already, knowing what was raised.

@@ -24,7 +24,8 @@ class RankPlugin:
         self._rank = rank
         self.dist_env: DistEnv | None = None  # a watched test has none
         if request.case.nproc and (backend := request.case.backend):
-            device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+            gpus = request.case.gpus  # the job sees only its own: one for each rank, or one for all
+            device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
             self.dist_env = DistEnv(rank, request.case.nproc, backend, device)
         self.failed = False
         self._collection_errors: list[str] = []
@@ -47,13 +48,14 @@ class RankPlugin:
 
         env = self.dist_env
         assert env
-        if env.backend == "nccl":
+        if env.device.type == "cuda":
             torch.cuda.set_device(env.device)
         if not self._request.case.init:
             return
         store, *_ = next(dist.rendezvous("env://"))
         own = dist.PrefixStore("hangproof", store)  # leaves the usual keys free, should the test init again
-        dist.init_process_group(env.backend, store=own, rank=env.rank, world_size=env.world_size)
+        bound: dict[str, Any] = {"device_id": env.device} if env.backend == "nccl" else {}
+        dist.init_process_group(env.backend, store=own, rank=env.rank, world_size=env.world_size, **bound)
         # A short test could end, and close its sockets, while a peer is still connecting.
         own.set(f"joined/{env.rank}", "")
         own.wait([f"joined/{rank}" for rank in range(env.world_size)])

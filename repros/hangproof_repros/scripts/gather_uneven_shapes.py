@@ -15,6 +15,8 @@ FIXED = "--fixed" in sys.argv
 if __name__ == "__main__":
     backend = os.environ.get("HANGPROOF_BACKEND", "gloo")
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     rank, world_size = dist.get_rank(), dist.get_world_size()
     kept = torch.arange(8.0 + 4 * (rank == 0), device=device)

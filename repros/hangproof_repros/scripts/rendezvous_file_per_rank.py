@@ -18,6 +18,8 @@ if __name__ == "__main__":
     url = f"file://{os.getcwd()}/rendezvous-{name}"
     backend = os.environ.get("HANGPROOF_BACKEND", "gloo")
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
     gpu = device if backend == "nccl" else None
     dist.init_process_group(backend, url, rank=rank, world_size=world_size, device_id=gpu)  # the bug
     result = torch.ones(1, device=device)

@@ -34,6 +34,8 @@ def sample_batches(seed: int) -> list[list[int]]:
 if __name__ == "__main__":
     backend = os.environ.get("HANGPROOF_BACKEND", "gloo")
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     rank, world_size = dist.get_rank(), dist.get_world_size()
     features = torch.randn(UTTERANCES, 8, device=device)

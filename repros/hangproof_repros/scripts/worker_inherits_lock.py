@@ -29,6 +29,8 @@ class CachedSamples(Dataset[torch.Tensor]):
 if __name__ == "__main__":
     backend = os.environ.get("HANGPROOF_BACKEND", "gloo")
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     rank = dist.get_rank()
     loader = DataLoader(CachedSamples(), batch_size=4, num_workers=1, multiprocessing_context="fork")
