@@ -68,11 +68,7 @@ def _explain_run(folders: list[RunFolder], out: Path | None, page: Page | None) 
     listed = [a for a in census.attempts if any(fate_of(seat).records != 0 for seat in a.seating.values())]
     attempts = listed or census.attempts[-1:]
     for attempt in attempts:
-        attempt.read(fate_of)
-        for rank, reader in attempt.readers.items():
-            log = attempt.history.ranks[rank]
-            if reader.position < (fate_of(attempt.seating[rank]).records or 0):
-                log.gap = log.gap or "the ledger is cut short"
+        salvage.read(attempt, fate_of)
         notes += _judge_without_gaps(attempt)
     logs = [log for attempt in attempts[-1:] for log in attempt.history.ranks.values()]
     if notes or any(log.gap for log in logs) or salvage.lacks_ledgers(census):
@@ -105,10 +101,8 @@ def _judge_without_gaps(attempt: Attempt) -> list[str]:
     found = Referee(history).mismatches() if gaps else []
     if not found or any(not gaps.keys().isdisjoint((m.one.rank, m.other.rank)) for m in found):
         return []
-    history.ranks |= {rank: RankLog(rank, absent=True) for rank in gaps}
-    for calls in (calls for slots in history.slots.values() for calls in slots.values()):
-        for rank in gaps:
-            calls.pop(rank, None)
+    for rank in gaps:
+        salvage.replace_log(history, RankLog(rank, absent=True))
     return [
         f"{name_ranks(r for r in gaps if gaps[r] == gap)} could not be judged: {gap}"
         for gap in dict.fromkeys(gaps.values())

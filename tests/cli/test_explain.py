@@ -55,6 +55,14 @@ def test_a_run_that_an_earlier_release_stored_opens_without_torch(tmp_path, name
     assert "loss.backward()" in (tmp_path / "report.html").read_text()
 
 
+def test_the_page_is_written_though_nobody_reads_the_output(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    subprocess.run([*WITHOUT_TORCH, "explain", "--out", tmp_path, STORED / "format-1"], stdout=writer)
+    os.close(writer)
+    assert (tmp_path / "report.html").exists()
+
+
 def test_a_newer_format_is_named_with_the_verdict_that_it_holds(tmp_path):
     (copy_of("format-1", tmp_path) / "run.json").write_text('{"format": 2}')
     done = command("explain", "format-1", cwd=tmp_path)
@@ -84,6 +92,15 @@ def test_damage_is_named_and_the_rest_is_judged(tmp_path, pattern, length, note)
     else:
         assert verdict.sites[0].line == 14
     assert note in verdict.report
+
+
+@pytest.mark.parametrize("change", [('"label": ""', '"label": [1]'), ('"kind": "site"', '"kind": "sito"')])
+def test_a_ledger_with_values_of_the_wrong_type_is_left_out(tmp_path, change):
+    file = next(copy_of("format-1", tmp_path).glob("ledgers/rank-2-*.definitions"))
+    file.write_text(file.read_text().replace(*change))
+    verdict = stored.explain([tmp_path / "format-1"])
+    assert (verdict.outcome, verdict.culprit_ranks) == ("hang", [1])
+    assert "rank 2 could not be judged: the ledger is damaged" in verdict.notes
 
 
 @given(st.randoms(use_true_random=True))

@@ -54,11 +54,14 @@ def test_a_hang_in_the_terminal_and_in_report_json(tmp_path, monkeypatch):
     assert {name: report[name] for name in expected} == expected
 
 
-def test_a_second_run_keeps_apart_from_the_first_and_from_other_files(tmp_path):
+def test_a_second_run_keeps_apart_from_the_first_and_from_other_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary"))
     (tmp_path / "out").mkdir()
     (tmp_path / "out/notes.txt").write_text("mine")
-    command("run", "--out", "out", write_job(tmp_path, HANG), cwd=tmp_path)
-    done = command("run", "--out", "out", write_job(tmp_path, "dist.barrier()\n"), cwd=tmp_path)
+    hung = command("run", "--out", "out", write_job(tmp_path, HANG), cwd=tmp_path)
+    done = command("run", "--html", "--out", "out", write_job(tmp_path, "dist.barrier()\n"), cwd=tmp_path)
     assert done.returncode == 0
     reports = ("report.json", "run-0001/report.json", "run-0002/report.json")
     assert [json.loads((tmp_path / "out" / name).read_text())["outcome"] for name in reports] == [
@@ -67,6 +70,10 @@ def test_a_second_run_keeps_apart_from_the_first_and_from_other_files(tmp_path):
         "pass",
     ]
     assert (tmp_path / "out/notes.txt").read_text() == "mine"
+    assert "<title>PASS" in (tmp_path / "out/report.html").read_text()
+    assert "\n::error file=job.py,line=10," in hung.stderr
+    assert "\n::" not in done.stderr
+    assert (tmp_path / "summary").read_text().count("### hangproof") == 2
 
 
 def test_output_is_streamed_while_the_job_runs_and_kept_per_rank(tmp_path):

@@ -38,6 +38,7 @@ def test_no_secret_and_no_tensor_is_stored(run_job, monkeypatch):
     ("given", "kept"),
     [
         ("--hf-token=s3", "--hf-token=REDACTED"),
+        ("RANK=$r WORLD_SIZE=2 PASSWORD=1234", "RANK=$r WORLD_SIZE=2 PASSWORD=REDACTED"),
         ("db.password=s3", "db.password=REDACTED"),
         ("https://me:s3@host/data", "https://REDACTED@host/data"),
         (

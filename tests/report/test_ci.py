@@ -85,11 +85,24 @@ def test_elsewhere_there_is_neither(summary, tmp_path, monkeypatch):
     assert summary.read_text() == "Another tool's line"
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["alone", "xdist"])
-def test_only_tests_that_failed_with_a_diagnosis_are_reported(summary, pytester, monkeypatch, workers):
+def test_a_failure_that_another_was_raised_from(summary, pytester):
+    pytester.makepyfile(f"""
+        import pathlib, hangproof.stored
+
+        def test_it():
+            verdict = hangproof.stored.explain([pathlib.Path({str(STORED / "format-1")!r})])
+            raise RuntimeError("the sweep failed") from hangproof.JobFailed(verdict.report, verdict)
+    """)
+    [(_, properties, message)] = commands_in(pytester.runpytest_subprocess().stdout.str())
+    assert "file" not in properties  # it is outside the repository
+    assert message.startswith("rank 1 skipped")
+    assert "/project/train.py:14" in summary.read_text()
+
+
+def test_only_tests_that_failed_with_a_diagnosis_are_reported(summary, pytester, monkeypatch):
     monkeypatch.setenv("GITHUB_WORKSPACE", str(pytester.path.parent))
     pytester.makepyfile(test_job=TESTS, job=f"{PRELUDE}assert rank == 0, '<\\x07>'\ndist.barrier()")
-    result = pytester.runpytest_subprocess("--junitxml=out.xml", *workers)
+    result = pytester.runpytest_subprocess("--junitxml=out.xml", "-n", "1")
     result.assert_outcomes(failed=3, passed=1, xfailed=1)
     assert "\x1b" not in result.stdout.str()
     name = "test_job.py::test_hang[<a>,%0A`]"

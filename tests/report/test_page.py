@@ -67,6 +67,8 @@ def test_the_first_screen_has_the_verdict_the_line_and_the_fix(tab, skipped_batc
     assert "decide together" in tab.texts(".fix")[0].lower()
     assert all(map(tab.is_on_first_screen, ("h1", ".source mark", ".fix")))
     assert tab.browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    tab.browser.execute_script("scrollTo(0, document.getElementById('timeline').offsetTop)")
+    assert tab.is_on_first_screen(".blamed .diverges")
 
 
 def test_it_asks_for_nothing_but_itself(tab, skipped_batch):
@@ -84,7 +86,7 @@ def test_the_timeline_folds_steps_and_marks_in_words(tab, skipped_batch):
     assert len(tab.all("tbody tr:first-child button")) < 20  # for 64 collectives
     marks = [mark.accessible_name for mark in tab.all("tr.blamed button b")]
     assert marks == ["injected fault", "first divergence", "waiting"]
-    assert tab.texts("td:has(.fault) + td .diverges") == ["≠all_reduce train.py:14"]
+    assert tab.texts("td:has(.fault) + td .diverges") == ["≠all_reduce train.py:14, after 2 forward passes"]
 
 
 def test_a_click_shows_arguments_and_stack(tab, skipped_batch):

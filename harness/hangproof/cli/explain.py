@@ -12,7 +12,7 @@ from hangproof import flow, stored
 from hangproof.cli.run import exit_status, tell_ci
 from hangproof.ledger.folder import RunFolder, is_our_page, prepare_out
 from hangproof.model.errors import HangproofError, UsageError
-from hangproof.model.verdict import Outcome, as_json
+from hangproof.model.verdict import Outcome, Verdict, as_json
 from hangproof.pages import Page
 from hangproof.report import terminal
 
@@ -48,13 +48,19 @@ def explain(options: argparse.Namespace) -> int:
     verdict = stored.explain(options.paths, out.path if out else None, page)
     has_page = out or is_our_page(RunFolder(Path(verdict.run_dir)).page)
     hint = "" if has_page or verdict.outcome == Outcome.PASS else "\n  Full report: add --out DIR to write it"
-    terminal.show(verdict.report + hint, sys.stdout)
-    if out and page:
-        prepare_out(out.path)
-        try:
-            out.write_report(as_json(verdict))
-            page.write(verdict)
-        except OSError as error:
-            raise HangproofError(f"cannot write to {out.path}: {error.strerror}") from None
+    try:
+        if out and page:
+            _write(verdict, out, page)  # first: `| head` may end us as we print
+    finally:
+        terminal.show(verdict.report + hint, sys.stdout)
     tell_ci(verdict)
     return exit_status(flow.Result(verdict, 0))
+
+
+def _write(verdict: Verdict, out: RunFolder, page: Page) -> None:
+    prepare_out(out.path)
+    try:
+        out.write_report(as_json(verdict))
+        page.write(verdict)
+    except OSError as error:
+        raise HangproofError(f"cannot write to {out.path}: {error.strerror}") from None

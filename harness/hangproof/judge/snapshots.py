@@ -6,6 +6,7 @@ be older than its peers'. Nor does a snapshot say whether a rank has exited, or 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from dataclasses import replace
 from hangproof.judge import paths, stuck, waiting
 from hangproof.judge.diagnose import diagnose
 from hangproof.judge.explaining import name_call, places_of
+from hangproof.judge.matching import mismatch_in
 from hangproof.judge.referee import Referee
 from hangproof.model.diagnosis import Diagnosis, Ending
 from hangproof.model.history import Call, History, State, Wait
@@ -29,8 +31,12 @@ _ONLY_LATE = (Cause.EXTRA_COLLECTIVE, Cause.SKIPPED_COLLECTIVE, Cause.UNEVEN_STE
 
 def diagnose_snapshots(history: History, timeouts: Mapping[Call, float], is_aligned: bool) -> Diagnosis:
     referee = Referee(history)
+    clash_in = functools.cache(functools.partial(mismatch_in, history))
     outran = _wait_where_peers_are_missing(history, timeouts)
     if referee.mismatches():
+        for call in (log.calls[-1] for log in history.ranks.values() if log.calls and not log.waits):
+            if call.takes_slot and (clash := clash_in(call.group, call.index)) and clash.blocks:
+                _wait_in(history, call, timeouts)  # it cannot have ended well
         found = diagnose(referee, Ending("proof"))
         return replace(found, certain=found.certain and is_aligned)
     found = _waiting(history) or _swapped(referee) or _nothing(history, outran)
@@ -58,7 +64,7 @@ def _wait_where_peers_are_missing(history: History, timeouts: Mapping[Call, floa
         if first.group.backend == "gloo" and (
             later is None or 0 < timeouts[first] <= later.time - first.time
         ):
-            log.waits = {0: Wait(first, first.site, timeouts[first], other_threads=1)}
+            _wait_in(history, first, timeouts)
         else:
             outran.append(first)
     for call in outran:  # whatever it waits for now, those peers have not shown that they lack it
@@ -66,6 +72,10 @@ def _wait_where_peers_are_missing(history: History, timeouts: Mapping[Call, floa
         for later in history.ranks[call.rank].calls:
             later.state = State.DONE
     return outran
+
+
+def _wait_in(history: History, call: Call, timeouts: Mapping[Call, float]) -> None:
+    history.ranks[call.rank].waits = {0: Wait(call, call.site, timeouts[call], other_threads=1)}
 
 
 def _buckets(everything: list[Call], calls: list[Call]) -> int:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hangproof.ledger import archive, records
 from hangproof.ledger.census import Census
 from hangproof.ledger.folder import REPORT, RUN, SOURCES, RunFolder
-from hangproof.ledger.node import NODE, NodeState
+from hangproof.ledger.node import NODE, Fate, NodeState
+from hangproof.ledger.roster import Seat
+from hangproof.ledger.run import Attempt
 from hangproof.model.errors import HangproofError
+from hangproof.model.history import CallSite, History, RankLog
+from hangproof.model.operations import Raised
 
 
 def open_node(census: Census, folder: RunFolder, notes: list[str]) -> archive.Description:
@@ -37,6 +42,46 @@ def open_node(census: Census, folder: RunFolder, notes: list[str]) -> archive.De
     unreadable = sorted(stem for stem in census.unreadable if Path(stem).parent == folder.ledgers)
     notes += [f"{stem}{records.DEFINITIONS} is damaged" for stem in unreadable[:5]]
     return described
+
+
+def read(attempt: Attempt, fate_of: Callable[[Seat], Fate]) -> None:
+    """A live reader trusts the types in a ledger. One from elsewhere has to be checked."""
+    try:
+        attempt.read(fate_of)
+    except OverflowError:
+        raise HangproofError(
+            f"a ledger in {next(iter(attempt.seating.values())).folder} is damaged"
+        ) from None
+    for rank, reader in attempt.readers.items():
+        log = attempt.history.ranks[rank]
+        if not _is_well_formed(log):
+            replace_log(
+                attempt.history, RankLog(rank, gone=log.gone, exiting=True, gap="the ledger is damaged")
+            )
+        elif reader.position < (fate_of(attempt.seating[rank]).records or 0):
+            log.gap = log.gap or "the ledger is cut short"
+
+
+def replace_log(history: History, log: RankLog) -> None:
+    history.ranks[log.rank] = log
+    for slots in history.slots.values():
+        for calls in slots.values():
+            calls.pop(log.rank, None)
+
+
+def _is_well_formed(log: RankLog) -> bool:
+    calls = [*log.calls, *(wait.call for wait in log.waits.values())]
+    sites = [*(call.site for call in calls), *(firing.site for firing in log.firings)]
+    sites += filter(None, [log.stop_request])
+    if not all(isinstance(site, CallSite) for site in sites):
+        return False
+    raised = [log.failure, log.unwinding, log.thread_failure, *log.caught, *(call.handling for call in calls)]
+    if not all(isinstance(error, Raised | None) for error in raised):
+        return False
+    texts = [*log.formed, *(site.label for site in sites)]
+    texts += [text for error in raised if error for text in (error.type, error.message)]
+    texts += [text for call in calls for text in (call.op, call.operation.dtype, call.operation.reduce_op)]
+    return all(isinstance(text, str) for text in texts)
 
 
 def lacks_ledgers(census: Census) -> bool:

@@ -15,7 +15,7 @@ from hangproof.model.job import DEFAULT_STALL, Function, Job, Module, WatchedJob
 ALLOWED_VARIABLES = frozenset(
     "CUDA_VISIBLE_DEVICES CUDA_LAUNCH_BLOCKING CUDA_DEVICE_MAX_CONNECTIONS GLOO_SOCKET_IFNAME "
     "NCCL_ALGO NCCL_DEBUG NCCL_IB_DISABLE NCCL_IB_HCA NCCL_P2P_DISABLE NCCL_PROTO NCCL_SHM_DISABLE "
-    "NCCL_SOCKET_IFNAME OMP_NUM_THREADS MKL_NUM_THREADS PYTHONHASHSEED PYTORCH_CUDA_ALLOC_CONF "
+    "NCCL_SOCKET_IFNAME MASTER_ADDR OMP_NUM_THREADS MKL_NUM_THREADS PYTHONHASHSEED PYTORCH_CUDA_ALLOC_CONF "
     "SLURM_JOB_ID SLURM_NNODES SLURM_NODEID SLURM_NTASKS TORCH_DISTRIBUTED_DEBUG TORCH_FR_BUFFER_SIZE "
     "TORCH_NCCL_ASYNC_ERROR_HANDLING TORCH_NCCL_BLOCKING_WAIT TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC".split()
 )
@@ -23,10 +23,11 @@ _PACKAGES = "hangproof torch lightning pytorch_lightning torchmetrics accelerate
 _HIDDEN = "REDACTED"
 _SECRET = r"(?:token|secret|password|passwd|credentials?|auth|(?:api|access|private|wandb)[-_]?key)"
 _SECRET_OPTION = re.compile(rf"--?[\w.-]*{_SECRET}", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(rf"{_SECRET}|KEY", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"({_SECRET}|KEY)(_|$)", re.IGNORECASE)
 _VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s;&|]+)"""
 _SECRET_PAIR = re.compile(rf"({_SECRET}=|(?<!\S)--[\w.-]*{_SECRET} +){_VALUE}", re.IGNORECASE)
-_ASSIGNMENT = re.compile(rf"(?<![^\s;&|(,=])([A-Z][A-Z0-9_]*)={_VALUE}")
+# A small number, or the name of another variable, is no secret, and launch scripts are full of them.
+_ASSIGNMENT = re.compile(rf"(?<![^\s;&|(,=])([A-Z][A-Z0-9_]*)=(?!(?:\d{{1,5}}|\$\w+)(?!\S)){_VALUE}")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+(?=@)")
 _SITE_FOLDER = re.compile(r"(.*/lib(?:64)?/python(3\.\d+)t?/(?:site|dist)-packages)/torch/")
 

@@ -68,7 +68,7 @@ class _Failures:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if call.excinfo and "hangproof.api" in sys.modules:
+        if call.excinfo and "hangproof.model.errors" in sys.modules:
             from hangproof.plugin import failures
 
             failures.attach_raised(report, call.excinfo.value)

@@ -52,6 +52,7 @@ def assemble(found: Found) -> Record:
     timeouts: dict[Call, float] = {}
     for rank, own in entries.items():
         log = ranks[rank]
+        log.collectives = dumps[rank].lost + dumps[rank].unread
         for entry, index in zip(own, indexes[rank], strict=True):
             call = _call(rank, entry, groups[rank][entry.group, entry.backend], index)
             history.add(call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,13 +16,16 @@ from hangproof.report.page.markup import Element, clip, facts, section, serialis
 from hangproof.report.page.stacks import Stacks
 from hangproof.report.page.timeline import Timeline
 from hangproof.report.scene import Scene
+from hangproof.report.text import shortened
 
 _LONGEST_COMMAND = 20_000
 _MOST_FACTS = 40
 
 
 def render(scene: Scene, verdict: Verdict, described: Description, nodes: Sequence[RunFolder]) -> str:
-    stacks = Stacks(scene, described.cwd)
+    # Where the code is not below the working folder, only the first line gets its whole path.
+    outside = [site.file for site in verdict.sites[:1] if shortened(site.file, described.cwd) == site.file]
+    stacks = Stacks(scene, os.path.dirname(outside[0]) if outside else described.cwd)
     pictures = [part for part in (waits.render(scene), stacks.merged()) if part is not None]
     main = tag(
         f"main.{verdict.outcome}",

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from hangproof.model.diagnosis import Place
 from hangproof.model.verdict import Verdict
-from hangproof.model.wording import count_of
+from hangproof.model.wording import count_of, name_ranks
 from hangproof.report.page.markup import Child, Element, clip, tag
-from hangproof.report.page.phrases import some_ranks
 from hangproof.report.page.stacks import Stacks
 from hangproof.report.scene import LINES_AFTER, LINES_BEFORE, Scene
 from hangproof.report.text import certainty, name_injection, shortened
@@ -43,7 +42,7 @@ def render(scene: Scene, stacks: Stacks, cwd: str) -> Element | None:
     if raised := diagnosis.raised:
         message = f"{raised.type}: {raised.message}".removesuffix(": ")
         evidence.append(tag("div.card.raised", tag("pre", message), stacks.of(raised.stack)))
-    notes = [name_injection(injection, cwd) for injection in diagnosis.injections]
+    notes = [name_injection(injection, stacks.cwd) for injection in diagnosis.injections]
     notes += [f"{_sentence(note)}." for note in diagnosis.notes]
     culprits = "Culprits" if diagnosis.culprits[1:] else "Culprit"
     advice: list[Element] = [
@@ -51,13 +50,14 @@ def render(scene: Scene, stacks: Stacks, cwd: str) -> Element | None:
         for style, title, content, given in (
             ("fix", "Fix", tag("p", _sentence(diagnosis.fix)), diagnosis.fix),
             ("why", "Why", tag("p", diagnosis.explanation), diagnosis.explanation),
-            ("why", culprits, tag("p", _sentence(some_ranks(diagnosis.culprits))), diagnosis.culprits),
-            ("why", "See also", _see_also(scene, cwd), diagnosis.places[1:]),
-            ("why", "Notes", tag("ul", (tag("li", note) for note in notes[:_MOST_NOTES])), notes),
+            ("why", culprits, tag("p", _sentence(name_ranks(diagnosis.culprits))), diagnosis.culprits),
+            ("why", "See also", _see_also(scene, stacks.cwd), diagnosis.places[1:]),
         )
         if given
     ]
     columns = [tag("div", parts) for parts in (evidence, advice) if parts]
+    if notes:
+        columns.append(tag("ul.notes", (tag("li", note) for note in notes[:_MOST_NOTES]), aria_label="Notes"))
     return tag("section", columns, id="answer", aria_label="The answer") if columns else None
 
 

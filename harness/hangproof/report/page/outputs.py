@@ -44,6 +44,8 @@ def render(scene: Scene, nodes: Sequence[RunFolder]) -> Element:
     shown = [_entry(writers, texts, len(alike) <= 2) for texts, writers in alike.items()]
     if len(shown) > 8:
         shown[6:] = [tag("details", tag("summary", f"{len(shown) - 6:,} more"), tag("div", shown[6:]))]
+    if unshown := len(scene.ranks) + 1 - len(ranks):
+        shown.append(tag("p.quiet", f"The output of {unshown:,} more ranks is only in the run folder."))
     return section("output", "Output", tag("div.card", shown))
 
 

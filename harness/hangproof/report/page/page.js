@@ -56,13 +56,16 @@ const selectors = [".blamed .diverges", ".diverges", ".waits", ".fault"];
 const first = selectors.map((s) => document.querySelector(`#timeline tbody ${s}`)).find(Boolean) ?? calls.at(-1);
 if (first) {
   select(first);
-  // Show the end, unless that would hide the call that matters most.
+  // Start at the edge of a heading: "19 times", cut in two, would read "9 times".
   const scroller = document.querySelector(".scroller");
   const labels = scroller.querySelector("th.lane").offsetWidth;
   const cell = first.parentElement;
-  const lead = Math.min(160, Math.max(scroller.clientWidth - labels - cell.offsetWidth, 0) / 2);
+  const edges = [...scroller.querySelectorAll("thead tr:last-child th")].map((th) => th.offsetLeft - labels);
+  const wanted = Math.min(cell.offsetLeft - labels - 120, scroller.scrollWidth - scroller.clientWidth);
+  const least = cell.offsetLeft + cell.offsetWidth - scroller.clientWidth;
+  const fitting = edges.filter((edge) => edge >= least);
   scroller.style.scrollPaddingLeft = `${labels}px`;
-  scroller.scrollLeft = cell.offsetLeft - labels - lead;
+  scroller.scrollLeft = fitting.findLast((edge) => edge <= wanted) ?? Math.min(...fitting, cell.offsetLeft - labels);
 }
 for (const output of document.querySelectorAll("#output details")) {
   const toEnd = () => output.querySelectorAll(":scope > pre").forEach((pre) => (pre.scrollTop = pre.scrollHeight));

@@ -10,11 +10,17 @@ from hangproof import adapters
 from hangproof.model.frames import Stack, innermost_user_frame
 from hangproof.model.history import Call, RankLog
 from hangproof.model.wording import name_ranks, name_signal
+from hangproof.report.page.markup import clip
 from hangproof.report.scene import Scene
+
+_LONGEST_LABEL = 24
 
 
 def some_ranks(ranks: Iterable[int]) -> str:
-    return name_ranks(ranks, most=4)
+    """Short enough for a label."""
+    listed = set(ranks)
+    name = name_ranks(listed)
+    return name if len(name) <= _LONGEST_LABEL else f"{len(listed):,} ranks"
 
 
 def line_of(stack: Stack) -> str:
@@ -31,12 +37,18 @@ def _place_of(stack: Stack) -> str:
     return adapters.own_doing(stack) or line_of(stack)
 
 
+def within(place: str, longest: int) -> str:
+    """A long file name gives way to its line number."""
+    name, colon, line = place.rpartition(":")
+    return clip(name, longest - len(line) - 1) + colon + line if line.isdecimal() else clip(place, longest)
+
+
 def state_of(scene: Scene, log: RankLog) -> tuple[str, str]:
     """What the rank was doing at the verdict, and where."""
     if log.absent:
         return "no record", ""
     if pending := scene.pending.get(log.rank):
-        return f"{'gave up' if log.failure or log.gone else 'waits'} in {pending.call.op}", place_of(
+        return f"{'gave up' if log.failure or log.gone else 'waiting'} in {pending.call.op}", place_of(
             pending.call
         )
     if log.failure and log.failure.type != "SystemExit":

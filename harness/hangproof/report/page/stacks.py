@@ -28,7 +28,7 @@ class _Path(NamedTuple):
 
 class Stacks:
     def __init__(self, scene: Scene, cwd: str) -> None:
-        self._scene, self._cwd = scene, cwd
+        self._scene, self.cwd = scene, cwd
 
     def of(self, stack: Stack) -> Element:
         return tag("ol.stack", map(self._step, _steps(stack)))
@@ -112,7 +112,7 @@ class Stacks:
         )
 
     def _name(self, frame: Frame) -> Element:
-        file = shortened(frame.file, self._cwd).rpartition("-packages/")[2]
+        file = shortened(frame.file, self.cwd).rpartition("-packages/")[2]
         return tag("span", f"{clip(file, 200)}:{frame.line} ", tag("i", f"in {clip(frame.function, 80)}"))
 
 

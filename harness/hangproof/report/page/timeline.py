@@ -13,7 +13,7 @@ from hangproof.report.page import folding
 from hangproof.report.page.folding import Block, Run
 from hangproof.report.page.lanes import Event, Lane, columns_of, lanes_of
 from hangproof.report.page.markup import Budget, Child, Element, clip, section, tag
-from hangproof.report.page.phrases import line_of, place_of, some_ranks
+from hangproof.report.page.phrases import line_of, place_of, some_ranks, within
 from hangproof.report.page.stacks import Stacks
 from hangproof.report.scene import Scene
 
@@ -98,16 +98,17 @@ class Timeline:
         return tag("th", text, scope="col")
 
     def _row(self, number: int, lane: Lane) -> Element:
-        size = f"{len(lane.ranks):,} ranks" if len(lane.ranks) > 2 else None
+        count, label = f"{len(lane.ranks):,} ranks", some_ranks(lane.ranks)
+        size = name_ranks(lane.ranks, most=3) if label == count else count * (len(lane.ranks) > 3)
         name = tag(
             "th.lane",
-            tag("span", some_ranks(lane.ranks)),
+            tag("span", label),
             tag("small", size) if size else None,
             tag("em", "culprit") if lane.is_culprit else None,
             scope="row",
         )
         state, where = lane.state
-        end = tag("td.end", tag("span", clip(state, 60)), tag("small", clip(where, 40)))
+        end = tag("td.end", tag("span", clip(state, 60)), tag("small", within(where, 40)))
         return tag(
             f"tr.{'blamed' * lane.is_culprit}",
             name,
@@ -138,7 +139,7 @@ class Timeline:
         if isinstance(what, Firing):
             kind = self._spec(what).partition(":")[0]
             parts: list[Child] = [_mark(_FAULT, "injected fault"), clip(kind, 24)]
-            return tag("button.fault", tag("span", parts), tag("small", clip(line_of(what.site.stack), 34)))
+            return tag("button.fault", tag("span", parts), tag("small", within(line_of(what.site.stack), 34)))
         parts = [
             _mark(_DIVERGES, "first divergence") if event.diverges else None,
             _mark(_WAITS, "waiting") if event.waits else None,
@@ -146,7 +147,9 @@ class Timeline:
             tag("i", f" {_TIMES}{run.times:,}") if run.times > 1 else None,
         ]
         style = f"button.{'diverges' * event.diverges}.{'waits' * event.waits}.{'plain' * plain}"
-        return tag(style, tag("span", parts), tag("small", clip(place_of(what), 20 if plain else 34)))
+        place = within(place_of(what), 20 if plain else 34)
+        place += f", after {what.forwards} forward passes" * (event.diverges and what.forwards > 1)
+        return tag(style, tag("span", parts), tag("small", place))
 
     def _spec(self, firing: Firing) -> str:
         injections = self._scene.diagnosis.injections
@@ -181,7 +184,7 @@ class Timeline:
             pending = self._scene.pending.get(what.rank)
             if pending and pending.call is what and pending.awaited:
                 yield "waits for", name_ranks(pending.awaited)
-        yield "optimizer steps before it", str(what.step or "")
+        yield "steps done", str(what.step or "")
         yield "epoch", "" if what.epoch == UNKNOWN else str(what.epoch)
         shown = [f"the first of {times:,}"] * (times > 1) + [f"on rank {what.rank}"] * (len(lane.ranks) > 1)
         yield "shown", ", ".join(shown)
@@ -200,6 +203,7 @@ def _arguments(call: Call) -> Iterator[tuple[str, str]]:
     yield "reduce op", operation.reduce_op
     yield "peer" if is_message else "root", "" if operation.peer == UNKNOWN else f"rank {operation.peer}"
     yield "tag", str(call.index) if is_message else ""
+    yield "forward passes", str(call.forwards or "")
     yield "label", call.site.label
     yield "thread", "not the main one" if call.thread else ""
     yield "while handling", call.handling.type if call.handling else ""

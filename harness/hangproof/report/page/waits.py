@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hangproof.model.wording import join_words, name_ranks
+from hangproof.model.wording import name_ranks
 from hangproof.report.page.markup import Element, clip, section, tag
-from hangproof.report.page.phrases import some_ranks, state_of
+from hangproof.report.page.phrases import some_ranks, state_of, within
 from hangproof.report.scene import Scene
 
 _MOST_BOXES = 7
@@ -77,9 +77,8 @@ def _boxes(scene: Scene) -> list[_Box]:
 
 def _sentence(box: _Box) -> str:
     state, where = box.state
-    parts = [f"{state} ({where})" if where else state]
-    parts += [f"needs {name_ranks(box.awaited)}"] if box.awaited else []
-    return f"{name_ranks(box.ranks).capitalize()}: {join_words(parts)}."
+    parts = [state, where and f"({where})", f"for {name_ranks(box.awaited)}" if box.awaited else ""]
+    return f"{name_ranks(box.ranks).capitalize()}: {' '.join(filter(None, parts))}."
 
 
 def _draw_box(number: int, box: _Box) -> Element:
@@ -90,7 +89,7 @@ def _draw_box(number: int, box: _Box) -> Element:
         tag("text.name", clip(some_ranks(box.ranks), 28), x=14, y=top + 21),
         tag("text.blame", "culprit", x=_WIDTH - 12, y=top + 21) if box.is_culprit else None,
         tag("text", clip(state, 38), x=14, y=top + 40),
-        tag("text.where", clip(where, 38), x=14, y=top + 56),
+        tag("text.where", within(where, 38), x=14, y=top + 56),
     )
 
 
