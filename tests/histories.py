@@ -8,8 +8,8 @@ from hangproof.model.history import Call, CallSite, History, RankLog, State, Wai
 from hangproof.model.operations import Group, Operation
 
 
-def group_of(*members, name="0"):
-    return Group(name, members, 1, "gloo")
+def group_of(*members, name="0", backend="gloo"):
+    return Group(name, members, 1, backend)
 
 
 def new_history(world_size):
@@ -21,6 +21,15 @@ def call(history, rank, op, group, line=1, count=4, peer=-1, dtype="float32", st
     site = CallSite((Frame("/nowhere/job.py", line, "main"),))
     made = Call(rank, Operation(op, group, dtype, 4, "", peer), index, count, site, state=state)
     history.add(made)
+    return made
+
+
+def enqueue(history, rank, op, group, line=1, peer=-1, time=0.0, **options):
+    """A synchronous call on a backend that queues it, with NCCL's default timeout."""
+    made, log = call(history, rank, op, group, line, peer=peer, **options), history.ranks[rank]
+    made.operation, made.time = made.operation._replace(timeout=600.0), time
+    made.number, made.held_at = 2 * len(log.calls), 2 * len(log.calls) + 1
+    log.used.add(group.backend)
     return made
 
 

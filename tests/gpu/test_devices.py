@@ -1,18 +1,14 @@
 """Counting and leasing GPUs, and the marks and skips of the tests that need them. The GPUs are pretended."""
 
 import concurrent.futures
-import json
 import signal
 
 import pytest
 import torch
-import torch.distributed as dist
 
-import hangproof
 from hangproof.launch import devices, preload
 from hangproof.launch.leases import Lease
 from hangproof.model.errors import HangproofError
-from hangproof.rank.accelerators import any_finished
 
 INTERRUPTED = [signal.SIGINT]
 
@@ -167,24 +163,22 @@ def test_a_server_asks_a_child_whether_its_imports_started_cuda(monkeypatch, sta
     assert preload._has_started_cuda() == started
 
 
-def read_the_counters():
-    def dump():
-        return torch._C._distributed_c10d._dump_fr_trace_json(includeCollectives=False)
-
-    dist.init_process_group("gloo")
-    assert any_finished(dump()) is None
-    if dist.get_rank() == 0:
-        work = dist.all_reduce(torch.ones(1), async_op=True)
-        assert any_finished(dump()) is False, json.loads(dump())
-        dist.send(torch.ones(1), 1)
-        work.wait()
-    else:
-        dist.recv(torch.ones(1), 0)
-        dist.all_reduce(torch.ones(1))
-    while not any_finished(dump()):
-        pass
-
-
-def test_torchs_counters_say_whether_any_call_has_finished(tmp_path):
+def test_torchs_counters_say_whether_any_call_has_finished(run_job):
     # NCCL's and gloo's flight recorders write one format.
-    hangproof.run(read_the_counters, out=tmp_path, timeout=60)
+    verdict = run_job("""
+        from hangproof.rank.accelerators import any_finished
+        def finished():
+            return any_finished(torch._C._distributed_c10d._dump_fr_trace_json(includeCollectives=False))
+        assert finished() is None
+        if rank == 0:
+            work = dist.all_reduce(x, async_op=True)
+            assert finished() is False
+            dist.send(torch.ones(1), 1)
+            work.wait()
+        else:
+            dist.recv(torch.ones(1), 0)
+            dist.all_reduce(x)
+        while not finished():
+            pass
+    """)
+    assert verdict.outcome == "pass", verdict.report

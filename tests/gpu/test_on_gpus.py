@@ -1,6 +1,7 @@
 """What only a real GPU can show. Each test skips where there are too few."""
 
 import os
+import time
 import weakref
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hangproof.rank import accelerators
 from hangproof.rank import recorder as recording
 
-SECONDS_OF_KERNEL = 12
+SECONDS_OF_KERNEL = 40
 
 
 def train(device, steps):
@@ -52,7 +53,7 @@ def test_recording_neither_synchronises_nor_keeps_a_tensor(dist_env):
     assert recording.active
     tensor = weakref.ref(tensor)
     while tensor() is not None:  # the watchdog lets go of a finished call a moment later
-        dist.barrier()
+        time.sleep(0.1)
 
 
 @pytest.mark.ranks([1, 2], backend="nccl")

@@ -19,10 +19,10 @@ _OWN_DEVICE = (
 
 
 def first_calls(history: History) -> dict[int, Call]:
-    """For each rank that is connecting a group as it forms, or is in its first collective, that call."""
+    """For each rank that is connecting its default group, or is in its first collective, that call."""
     found = {}
     for rank, log in history.ranks.items():
-        waited = [wait.call for wait in log.waits.values() if not wait.call.group.backend]
+        waited = [wait.call for wait in log.waits.values() if wait.call.op == "init_process_group"]
         connecting = next((call for call, _ in log.placements if call in waited), None)
         if not log.gone and (call := connecting or log.starting):
             found[rank] = call
@@ -32,8 +32,8 @@ def first_calls(history: History) -> dict[int, Call]:
 def first_collective(history: History, ending: Ending) -> Diagnosis | None:
     if ending.reason not in ("stall", "timeout") or history.absent:
         return None
-    if any(group.queues and queue for (group, *_), queue in history.unmatched.items()):
-        return None  # the collective may only be queued behind a message that has no answer
+    if waiting.unanswered_messages(history):
+        return None  # the collective may only be queued behind one
     calls = first_calls(history)
     for call in calls.values():
         slot = history.slot(call.group, call.index)

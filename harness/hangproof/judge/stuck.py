@@ -35,7 +35,7 @@ def diagnose_waits(history: History, ending: Ending) -> Diagnosis | None:
     if awaited - waiters and not proven:
         return stalls.held_up_by(history, sorted(awaited - waiters), pending, ending)
     if not waiters:
-        return None
+        return _queued_behind_a_message(history, pending)
     cycle = _cycle(missing, (proven & waiters) or waiters)
     rank = min(cycle, key=lambda rank: _where_to_start(pending[rank]))
     peer = cycle[(cycle.index(rank) + 1) % len(cycle)]
@@ -120,6 +120,17 @@ def _dropped_message(pending: dict[int, Call]) -> Diagnosis | None:
             summary = f"rank {other.rank} dropped the handle of its {name_call(other)}, which cancels it"
             fix = "keep the handle that isend or irecv returns, and wait for it."
             return _unmatched_message(summary, (other.rank,), [other, call], False, fix)
+    return None
+
+
+def _queued_behind_a_message(history: History, pending: dict[int, Call]) -> Diagnosis | None:
+    """NCCL may run a group's messages in turn with its collectives, whether or not anybody waits for them."""
+    for message in waiting.unanswered_messages(history):
+        call = pending.get(message.rank)
+        if call and call.group == message.group and pending.keys() >= set(call.group.members):
+            summary = f"the {name_call(call)} of rank {call.rank} is queued behind its unanswered {name_call(message)}"
+            fix = "answer the message before the collective, or give messages a group of their own."
+            return _unmatched_message(summary, (call.rank,), [message, call], False, fix)
     return None
 
 

@@ -50,7 +50,7 @@ def endless_waits(history: History) -> list[Wait]:
 
 def abandoned_calls(history: History) -> list[Call]:
     """Queued calls that hold their device up, and need a rank that has left."""
-    oldest = [queue[0] for (group, *_), queue in history.unmatched.items() if group.queues and queue]
+    oldest = unanswered_messages(history)
     for group, made in history.made.items():
         for rank in history.present(group) if group.queues else ():
             if has_left(history.ranks[rank], group):
@@ -65,6 +65,11 @@ def abandoned_calls(history: History) -> list[Call]:
         return bool(call.held_at and needed) and _is_held(call, needed, left)
 
     return list(filter(is_abandoned, oldest))
+
+
+def unanswered_messages(history: History) -> list[Call]:
+    """The oldest on each route of a group that queues its calls."""
+    return [queue[0] for (group, *_), queue in history.unmatched.items() if group.queues and queue]
 
 
 def has_left(log: RankLog, group: Group) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from hangproof.judge import waiting
@@ -11,6 +12,8 @@ from hangproof.model.diagnosis import Diagnosis
 from hangproof.model.history import Call, History, RankLog, State
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.model.wording import name_ranks
+
+_ABORT_SECONDS = 120.0  # after a timeout, the watchdog gives the flight recorder a minute
 
 
 def victims(history: History) -> list[Call]:
@@ -53,7 +56,9 @@ def _overdue(history: History, log: RankLog) -> Call | None:
         return None
     queued = [call for call in log.calls if call.group.queues]
     unmatched = next((call for call in queued if waiting.missing_ranks(history, call)), None)
-    for call in filter(None, [unmatched, *queued[-1:]]):
-        if call.state <= State.ACCEPTED and 0 < call.operation.timeout <= log.aborted_at - call.time:
+    # A call that was answered may have ended long ago, so there the time of the abort has to fit closely.
+    for call, slack in [(unmatched, math.inf), *((last, _ABORT_SECONDS) for last in queued[-1:])]:
+        is_open = call is not None and call.state <= State.ACCEPTED and call.operation.timeout > 0
+        if call and is_open and 0 <= log.aborted_at - call.time - call.operation.timeout <= slack:
             return call
     return None

@@ -36,6 +36,7 @@ class Lookout:
         self._command, self._folder = command, folder
         self._fates: dict[str, Fate] = {}  # by stem
         self._started: dict[str, int] = {}  # tells a process from a later one with its pid
+        self._looked_at: dict[str, int] = {}  # each rank's progress when its stacks were taken
         self._referees: dict[Attempt, Referee] = {}
         self._activity = inspection.Activity()
         self._exchanged = 0.0
@@ -116,6 +117,7 @@ class Lookout:
                 self._fates[stem] = fate._replace(stacks=tuple(taken.get(stem, ())))
         for attempt in self._referees:
             attempt.read(self._fate)
+        self._looked_at = self._progress()
         self.state.looks = max([self.state.looks + 1, *(peer.looks for peer in self.peers.states.values())])
         if ending:
             self._keep_sources()
@@ -183,6 +185,13 @@ class Lookout:
             self.census.forget(oldest)
             del self._referees[oldest]
 
+    def _progress(self) -> dict[str, int]:
+        return {
+            seat.stem: attempt.history.ranks[rank].progress
+            for attempt in self._referees
+            for rank, seat in attempt.seating.items()
+        }
+
     def _is_own(self, seat: Seat) -> bool:
         return seat.folder == str(self._folder.path)
 
@@ -212,6 +221,14 @@ class Lookout:
             ]
             code = next((code for code in (*seen, noted, fate.exit_code) if code is not None), None)
             stacks = fate.stacks if fate.gone else tuple(inspection.last_words(seat.stem))
+            if (
+                stopped_at
+                and fate.stacks
+                and self._looked_at.get(seat.stem) == self._progress().get(seat.stem)
+            ):
+                stacks = (
+                    stacks or fate.stacks
+                )  # of a stall, which torch's watchdog and the launcher have ended
             if not fate.gone and (code == -signal.SIGABRT or inspection.was_aborted(seat.stem)):
                 note_abort(seat.stem)
             fate = Fate(None, True, code, stopped_at, stacks)

@@ -81,7 +81,8 @@ def _release_globals(inherited: set[str]) -> None:
     own = [name for name, module in list(sys.modules.items()) if name not in inherited and _is_own(module)]
     modules = [weakref.ref(sys.modules.pop(name)) for name in own]
     gc.collect()  # quick: the server froze everything that it made
-    if threading.active_count() == 1:  # a daemon thread would trip over an emptied module
+    threads = [thread for thread in threading.enumerate() if not thread.name.startswith("hangproof-")]
+    if len(threads) == 1:  # a daemon thread would trip over an emptied module
         for module in filter(None, [reference() for reference in reversed(modules)]):
             for name, value in reversed(list(vars(module).items())):
                 if not name.startswith("__") and not callable(value) and not isinstance(value, ModuleType):

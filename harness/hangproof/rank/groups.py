@@ -122,7 +122,7 @@ def install() -> None:
 def _bound_device(backends: Iterable[str], device_id: Any) -> str | None:
     for accelerator in filter(None, map(accelerators.BY_BACKEND.get, backends)):
         if (device := accelerator.bound(device_id)) is not None:
-            return accelerator.identify(device)
+            return queueing.identity(accelerator, device)
     return None
 
 

@@ -6,6 +6,7 @@ wait only *holds* the device's later work, and the host blocks afterwards, where
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -18,7 +19,7 @@ from torch.distributed import distributed_c10d as c10d
 from hangproof.ledger import records
 from hangproof.model.operations import MESSAGE_OPS
 from hangproof.rank import recorder as recording
-from hangproof.rank.accelerators import BY_BACKEND
+from hangproof.rank.accelerators import BY_BACKEND, Accelerator
 from hangproof.rank.first_call import FirstCall
 from hangproof.rank.patching import wrap
 from hangproof.rank.recorder import Channel, Recorder
@@ -72,10 +73,12 @@ def calling(
     first, connects = None, False
     if not channel.connected:
         # A barrier's tensor need not be on the device that it uses.
-        place(recorder, pending, "" if op == "barrier" else accelerator.identify(device))
+        place(recorder, pending, "" if op == "barrier" else identity(accelerator, device))
         connects = op not in MESSAGE_OPS and accelerator.bound(group.bound_device_id) is None
-    if op not in MESSAGE_OPS and FirstCall not in recorder.memory and not accelerator.is_capturing():
-        first = FirstCall(recorder, accelerator, pending[0], accelerator.mark(device))
+    if op not in MESSAGE_OPS and FirstCall not in recorder.memory:
+        with contextlib.suppress(RuntimeError):  # the call itself will say what is wrong with the device
+            if not accelerator.is_capturing():
+                first = FirstCall(recorder, accelerator, pending[0], accelerator.mark(device))
         recorder.memory[FirstCall] = first
     if connects or (op == "barrier" and call.is_sync):
         recorder.waiting(pending)
@@ -106,6 +109,13 @@ def call(recorder: Recorder, channel: Channel, queued: Any, make: Callable[[], A
 def hold(recorder: Recorder, queued: Queued) -> None:
     for number in queued.batch or (queued.number,):
         recorder.note(records.HELD, index=number)
+
+
+def identity(accelerator: Accelerator, device: torch.device) -> str:
+    try:
+        return accelerator.identify(device)
+    except (AssertionError, RuntimeError):  # there is no such device, which torch is about to say
+        return ""
 
 
 def place(recorder: Recorder, pending: Pending, device: str) -> None:

@@ -125,6 +125,7 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
         timeout = milliseconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else 0
         if type(pending) is Queued and not timeout and pending.op != "barrier":
             queueing.hold(recorder, pending)
+            recorder.started.pop(id(work), None)
             return original(work, *args, **kwargs)
         # torch's synchronous functions wait where they called, so the stack is already known.
         recorder.waiting(pending, None if caller and caller.f_globals is _C10D_GLOBALS else caller, timeout)

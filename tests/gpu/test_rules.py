@@ -1,0 +1,116 @@
+"""The judge's rules for NCCL, on histories that are built by hand."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hangproof.judge import queues, waiting
+from hangproof.judge.diagnose import diagnose
+from hangproof.judge.referee import Referee
+from hangproof.model.diagnosis import Ending
+from hangproof.model.history import Placement, State
+from histories import Player, block, enqueue, group_of, leave, new_history
+
+PAIR = group_of(0, 1, backend="nccl")
+GROUPS = [group_of(*members, name=str(members), backend="nccl") for members in ((0, 1, 2), (0, 1), (1, 2))]
+STALL = Ending("stall", 60)
+
+
+@st.composite
+def programs(draw):
+    """Calls that all have their counterparts, which some ranks then make in another order, or leave out."""
+    found = [[], [], []]
+    for line in range(draw(st.integers(1, 8))):
+        if draw(st.booleans()):
+            group = draw(st.sampled_from(GROUPS))
+            for rank in group.members:
+                found[rank].append(("all_reduce", group, -1, line))
+        else:
+            sender, receiver, _ = draw(st.permutations(range(3)))
+            found[sender].append(("send", GROUPS[0], receiver, line))
+            found[receiver].append(("recv", GROUPS[0], sender, line))
+    changed = draw(st.sets(st.integers(0, 2)))
+    return [
+        draw(st.permutations(calls))[draw(st.integers(0, 1)) :] if rank in changed else calls
+        for rank, calls in enumerate(found)
+    ]
+
+
+def places(history):
+    return {wait.call.rank: (wait.call.op, wait.call.site) for wait in history.open_waits()}
+
+
+@given(programs())
+def test_each_device_is_stuck_where_gloo_would_have_blocked_its_host(programs):
+    player, history = Player(programs), new_history(3)
+    while movable := player.movable():
+        player.move(movable[0])
+    for rank, program in enumerate(programs):
+        for op, group, peer, line in program:
+            enqueue(history, rank, op, group, line, peer)
+    assert places(queues.as_the_devices_see_it(history)) == places(player.history)
+    assert not waiting.endless_waits(history), "an order alone is no proof"
+    assert [len(log.calls) for log in history.ranks.values()] == list(map(len, programs))
+
+
+def aborted_after(seconds, answered):
+    history = new_history(2)
+    for rank in (0, 1) if answered else (0,):
+        enqueue(history, rank, "all_reduce", PAIR, time=1000.0)
+    leave(history, 0, code=-6)
+    history.ranks[0].exiting, history.ranks[0].aborted_at = False, 1000.0 + seconds
+    return diagnose(Referee(history), Ending("exited"))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "answered", "cause", "culprits"),
+    [
+        (660, False, "stalled-rank", (1,)),
+        (660, True, "stalled-collective", ()),
+        (30, False, "killed", (0,)),
+        (3000, True, "killed", (0,)),
+    ],
+)
+def test_an_abort_is_the_watchdogs_only_if_its_time_fits(seconds, answered, cause, culprits):
+    found = aborted_after(seconds, answered)
+    assert (found.cause, found.culprits) == (cause, culprits)
+    assert any("watchdog" in note for note in found.notes) == (cause != "killed")
+
+
+def starting_on(*devices):
+    history = new_history(2)
+    for rank, device in enumerate(devices):
+        log = history.ranks[rank]
+        log.starting = enqueue(history, rank, "all_reduce", PAIR, state=State.CALLED)
+        log.placements.append(Placement(log.starting, device))
+        block(history, log.starting)
+    return history
+
+
+def test_a_connection_that_never_ends_is_the_machines_unless_the_ranks_share_a_gpu():
+    found = diagnose(Referee(starting_on("GPU-a", "GPU-b")), STALL)
+    assert found.summary == (
+        "ranks 0 and 1 agreed on all_reduce, the first NCCL collective, but it did not finish in 60 s"
+    )
+    assert diagnose(Referee(starting_on("", "")), STALL).cause == "stalled-collective"
+    found = diagnose(Referee(starting_on("GPU-a", "GPU-a")), STALL)
+    assert (found.cause, found.culprits, found.certain) == ("shared-device", (0, 1), False)
+
+
+def test_ranks_that_connected_on_one_gpu_are_not_accused():
+    history = starting_on("GPU-a", "GPU-a")
+    for log in history.ranks.values():
+        log.starting.state, log.starting = State.ACCEPTED, None
+        log.waits.clear()
+        leave(history, log.rank)
+    assert diagnose(Referee(history), Ending("exited")).outcome == "pass"
+
+
+def test_a_collective_behind_an_unanswered_message_is_not_the_machines():
+    history = new_history(2)
+    enqueue(history, 0, "send", PAIR, line=7, peer=1).held_at = 0
+    for rank, log in history.ranks.items():
+        log.starting = enqueue(history, rank, "barrier", PAIR, state=State.CALLED)
+        block(history, log.starting)
+    found = diagnose(Referee(history), STALL)
+    assert (found.cause, found.culprits, found.places[0].frame.line) == ("unmatched-message", (0,), 7)
