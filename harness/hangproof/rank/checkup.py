@@ -32,7 +32,8 @@ def main(backend: str, device_name: str, interface_file: str) -> None:
     if backend == "gloo" and rank == 0:
         with open(interface_file, "w") as file:
             file.write(", ".join(f"{_interface_of(address)} ({address})" for address in _listening()))
-    dist.all_reduce(total[:1])  # nobody leaves while a peer is still checking
+    # Nobody leaves while a peer still checks. Not with a temporary: torch 2.4 can deadlock as it frees one.
+    dist.all_reduce(total)
     total[0].item()
     dist.destroy_process_group()
 
