@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
 from pathlib import Path
@@ -45,6 +46,7 @@ def explain(options: argparse.Namespace) -> int:
         raise UsageError(
             f"{out.page} is not a hangproof report and would be overwritten; name another folder"
         )
+    gc.disable()  # a large job's history is millions of objects, and none of them is garbage
     verdict = stored.explain(options.paths, out.path if out else None, page)
     has_page = out or is_our_page(RunFolder(Path(verdict.run_dir)).page)
     hint = "" if has_page or verdict.outcome == Outcome.PASS else "\n  Full report: add --out DIR to write it"

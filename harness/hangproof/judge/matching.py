@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from hangproof.model.history import Call, History, State
@@ -46,6 +47,13 @@ def is_settled(history: History, call: Call) -> bool:
     if call.group.queues and call.op != "barrier":  # it only waits for its group to connect
         return False
     return any(wait.call is call and wait.is_blocking for wait in log.waits.values())  # as barriers may
+
+
+def are_alike(calls: Collection[Call]) -> bool:
+    """A quick test that most slots pass: torch has accepted every call, and their arguments are the same."""
+    first, called = next(iter(calls)), State.CALLED
+    operation, count = first.operation, first.count
+    return not [c for c in calls if c.operation is not operation or c.count != count or c.state is called]
 
 
 def mismatch_in(history: History, group: Group, index: int) -> Mismatch | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangproof.judge import alignment
-from hangproof.judge.matching import Mismatch, is_settled, mismatch_in
+from hangproof.judge.matching import Mismatch, are_alike, is_settled, mismatch_in
 from hangproof.model.history import KEPT_CALLS, Call, History
 from hangproof.model.operations import Group
 
@@ -42,11 +42,14 @@ class Referee:
         if any(history.ranks[rank].wrapped for rank in members):
             known = [[i for i, calls in slots.items() if rank in calls] for rank in members]
             index = checked = max(checked, *(min(indexes, default=0) for indexes in known))
-        mismatch = None
+        mismatch, everyone = None, set(members)
         while len(calls := slots.get(index, {})) >= min(2, len(members) or 1):
-            if mismatch := mismatch_in(history, group, index):
+            if are_alike(calls.values()):
+                full = calls.keys() >= everyone
+            elif mismatch := mismatch_in(history, group, index):
                 break
-            full = all(rank in calls and is_settled(history, calls[rank]) for rank in members)
+            else:
+                full = all(rank in calls and is_settled(history, calls[rank]) for rank in members)
             checked += full and checked == index
             index += 1
         self._checked[group] = checked

@@ -106,6 +106,7 @@ def _failed_in_the_same_slot(peer: RankLog, call: Call) -> bool:
 def pending_calls(history: History) -> dict[int, Call]:
     """For each rank, the call that it is held up by, or was until that made it fail."""
     pending: dict[int, Call] = {}
+    accepted = State.ACCEPTED
     for rank, log in history.ranks.items():
         failed = has_failed(log) and failed_for_a_peer(history, log)
         if log.gone and not failed:
@@ -113,7 +114,7 @@ def pending_calls(history: History) -> dict[int, Call]:
         waits = [] if log.gone else [wait for _, wait in sorted(log.waits.items())]
         waited = [wait.call for wait in [*filter(None, [log.failed_wait if failed else None]), *waits]]
         # NCCL, and functional collectives, block somewhere that is not recorded.
-        queued = [call for call in log.calls if call.takes_slot and call.state <= State.ACCEPTED]
+        queued = [call for call in log.calls if call.state <= accepted and call.takes_slot]
         unmatched = [call for call in waited + queued if _lacks_peers(history, call)]
         if unmatched or waited:
             pending[rank] = _oldest_unmatched(history, unmatched[0]) if unmatched else waited[0]

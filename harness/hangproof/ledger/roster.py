@@ -95,17 +95,18 @@ def attempts(seats: Iterable[Seat]) -> list[Seating]:
 
 
 def _fits(seat: Seat, seating: Seating) -> bool:
-    size = max(other.world_size for other in seating.values())
+    # Those that fit agree on these, so one speaks for all.
+    size = next((other.world_size for other in seating.values() if other.world_size), 0)
+    neighbour = next((other for other in reversed(seating.values()) if other.folder == seat.folder), seat)
     same_size = seat.world_size == size or not (seat.world_size or seat.rank >= size > 0)
-    neighbours = [other for other in seating.values() if other.folder == seat.folder]
-    return same_size and seat.rank not in seating and all(o.restart == seat.restart for o in neighbours)
+    return same_size and seat.rank not in seating and neighbour.restart == seat.restart
 
 
 def _could_be_meant(seat: Seat, seating: Seating) -> bool:
     """A process that has no ticket must not be taken for a rank of another job on its machine."""
-    neighbours = [other for other in seating.values() if other.folder == seat.folder]
+    neighbours = (other for other in seating.values() if other.folder == seat.folder)
     if seat.stage == "joined":  # its store gives no tickets
-        return all(not other.job for other in seating.values())
+        return not next(iter(seating.values())).job  # seats with tickets are placed first
     return not seat.only or all(other.parent == seat.parent for other in neighbours if other.only)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -28,6 +28,10 @@ class CallSite:
     @cached_property
     def identity(self) -> int:
         return hash((tuple(frame.identity for frame in self.stack), self.label))
+
+    @cached_property
+    def user_files(self) -> frozenset[str]:
+        return frozenset(frame.file for frame in self.stack + self.origin if not frame.library)
 
     @cached_property
     def user_frame(self) -> Frame | None:
@@ -77,7 +81,7 @@ class Call:
 
     @property
     def takes_slot(self) -> bool:
-        return self.op not in MESSAGE_OPS and self.op != STORE_WAIT and bool(self.group.members)
+        return self.operation.takes_slot
 
 
 class Wait(NamedTuple):
@@ -188,14 +192,33 @@ class History:
         return [rank for rank, log in self.ranks.items() if log.absent]
 
     def add(self, call: Call) -> None:
-        log = self.ranks[call.rank]
-        log.calls.append(call)
-        if call.takes_slot:
-            self.slots.setdefault(call.group, {}).setdefault(call.index, {})[call.rank] = call
-            self.made.setdefault(call.group, {})[call.rank] = call.index + 1
-        elif call.op in MESSAGE_OPS:
-            self._pair(call)
-        log.collectives += call.op not in FORMING_OPS and call.op != STORE_WAIT
+        self.adder(call.rank, call.operation)(call)
+
+    def adder(self, rank: int, operation: Operation) -> Callable[[Call], None]:
+        """`add`, for many calls of one operation. It is good until anything else changes the history."""
+        log, op = self.ranks[rank], operation.op
+        append, counts = log.calls.append, op not in FORMING_OPS and op != STORE_WAIT
+
+        def add_apart(call: Call) -> None:
+            append(call)
+            log.collectives += counts
+            if op in MESSAGE_OPS:
+                self._pair(call)
+
+        if not operation.takes_slot:
+            return add_apart
+        slots, made = self.slots.setdefault(operation.group, {}), self.made.setdefault(operation.group, {})
+
+        def add_to_slot(call: Call) -> None:
+            append(call)
+            log.collectives += counts
+            if (index := call.index) in slots:
+                slots[index][rank] = call
+            else:
+                slots[index] = {rank: call}
+            made[rank] = index + 1
+
+        return add_to_slot
 
     def withdraw(self, call: Call) -> None:
         """Forget a call that torch rejected: it took no slot."""
@@ -216,6 +239,8 @@ class History:
     def yet_to_call(self, call: Call) -> set[int]:
         """The members that are known not to have reached this call's slot."""
         made = self.made.get(call.group, {})
+        if len(made) == len(call.group.members) and min(made.values(), default=0) > call.index:
+            return set()  # the usual case, which each of a thousand ranks asks about
         return {rank for rank in self.present(call.group) if made.get(rank, 0) <= call.index}
 
     def present(self, group: Group) -> list[int]:

@@ -23,6 +23,9 @@ class Group(NamedTuple):
     incarnation: int  # names repeat after a new init_process_group
     backend: str  # one process group can have two; empty for the slot in which the group is formed
 
+    def __hash__(self) -> int:
+        return hash((self[0], self[1][:2], self[2], self[3]))  # not over thousands of members
+
     @property
     def queues(self) -> bool:
         return self.backend in QUEUEING_BACKENDS
@@ -38,6 +41,10 @@ class Operation(NamedTuple):
     reduce_op: str = ""
     peer: int = UNKNOWN  # the root, or the other end of a message
     timeout: float = 0.0  # of a queued call: seconds until torch's watchdog ends the rank
+
+    @property
+    def takes_slot(self) -> bool:
+        return self.op not in MESSAGE_OPS and self.op != STORE_WAIT and bool(self.group.members)
 
 
 class Raised(NamedTuple):

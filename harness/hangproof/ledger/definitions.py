@@ -1,0 +1,63 @@
+"""Decode a ledger's definitions. Ranks mostly define the same things, and then share one copy."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from typing import Any
+
+from hangproof.ledger.records import decode_stack
+from hangproof.model.history import CallSite
+from hangproof.model.operations import Group, Operation, Raised
+
+_ID = re.compile(rb'\{"id": (-?\d{1,18}), ')
+_LONGEST_SHARED = 1 << 16
+
+
+def decode(line: bytes) -> tuple[int, str, Any]:
+    """Its id, its kind and its value. The value must not be changed."""
+    if (match := _ID.match(line)) and len(line) <= _LONGEST_SHARED:
+        return (int(match[1]), *_shared(line[match.end() :]))
+    entry = json.loads(line)
+    return (entry["id"], *_value(entry))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(rest: bytes) -> tuple[str, Any]:
+    return _value(json.loads(b"{" + rest))
+
+
+def _value(entry: dict[str, Any]) -> tuple[str, Any]:
+    kind = entry["kind"]
+    if kind == "site":
+        return kind, CallSite(
+            decode_stack(entry["stack"]), _text(entry["label"]), decode_stack(entry["origin"])
+        )
+    if kind == "exception":
+        stack, origin = decode_stack(entry["stack"]), decode_stack(entry["origin"])
+        return kind, Raised(_text(entry["type"]), _text(entry["message"]), stack, origin)
+    if kind == "operation":
+        name, members, incarnation, backend = entry["group"]
+        return kind, Operation(
+            _text(entry["op"]),
+            _one_copy(Group(str(name), tuple(map(int, members)), int(incarnation), str(backend))),
+            _text(entry["dtype"]),
+            int(entry["itemsize"]),
+            _text(entry["reduce_op"]),
+            int(entry["peer"]),
+            float(entry.get("timeout", 0)),
+        )
+    return kind, entry
+
+
+@functools.lru_cache(maxsize=1024)
+def _one_copy(group: Group) -> Group:
+    """So that comparing two groups of a thousand members is a test of identity."""
+    return group
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return value
