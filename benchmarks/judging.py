@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
-import os
 import subprocess
-import time
+import sys
 from pathlib import Path
 
 from benchmarks.common import HANGPROOF, compare
@@ -18,6 +16,13 @@ from hangproof.model.frames import Frame
 from hangproof.model.operations import Group, Operation
 
 _CULPRIT = 7
+# A small process in between: a child's peak memory starts from its parent's, and we have imported torch.
+_MEASURING = """
+import resource, subprocess, sys, time
+start = time.monotonic()
+subprocess.run(sys.argv[1:])
+print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 _FRAMEWORK = tuple(Frame("/lib/site-packages/torch/module.py", line, "call", "torch") for line in range(20))
 
 
@@ -28,23 +33,22 @@ def many_ranks(scratch: Path) -> None:
         "1,024 ranks of 1,000": (1024, 1000),
     }
     runs = {name: _generate(scratch, *size) for name, size in sizes.items()}
-    measured = {name: [_explain(run, scratch) for _ in range(3)] for name, run in runs.items()}
+    measured = {name: [_explain(run) for _ in range(3)] for name, run in runs.items()}
     compare("judging (target: 5 s, and linear)", {k: [s for s, _ in v] for k, v in measured.items()}, "s")
     compare(
         "judging (target: 1,000 MB, and linear)", {k: [m for _, m in v] for k, v in measured.items()}, "MB", 0
     )
 
 
-def _explain(run: Path, scratch: Path) -> tuple[float, float]:
-    start = time.monotonic()
-    argv = [*HANGPROOF, "explain", "--out", str(scratch / "out"), str(run)]
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as judge:
-        usage = os.wait4(judge.pid, 0)[2]
-    seconds = time.monotonic() - start
-    report = json.loads((scratch / "out/report.json").read_text())
-    if (report["outcome"], report["culprit_ranks"]) != ("hang", [_CULPRIT]):
-        raise SystemExit(f"the generated run was misjudged:\n{report['report']}")
-    return seconds, usage.ru_maxrss / 1000
+def _explain(run: Path) -> tuple[float, float]:
+    argv = [sys.executable, "-c", _MEASURING, *HANGPROOF, "explain", str(run)]
+    headline, *_, figures = subprocess.run(
+        argv, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    if not headline.startswith(f"HANG (certain): rank {_CULPRIT} "):
+        raise SystemExit(f"the generated run was misjudged: {headline}")
+    seconds, kilobytes = map(float, figures.split())
+    return seconds, kilobytes / 1000
 
 
 def _generate(scratch: Path, ranks: int, collectives: int) -> Path:

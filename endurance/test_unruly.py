@@ -22,6 +22,7 @@ from support import (
 )
 
 HANG = "if rank == 0:\n    dist.broadcast(x, 0)  # here\ndist.barrier()\n"
+ANNOUNCED = "open(f'pid-{rank}-{os.getpid()}', 'w')\n"
 BEFORE_A_HANG = {
     "ignores signals": "import signal\nfor n in (1, 2, 3, 10, 12, 15): signal.signal(n, signal.SIG_IGN)\n",
     "blocks all signals": "import signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n",
@@ -34,10 +35,14 @@ BEFORE_A_HANG = {
 # By what rank 1 does while rank 0 waits for it: the outcome and the cause.
 INSTEAD_OF_A_BARRIER = {
     "import signal; os.kill(os.getpid(), signal.SIGSTOP)": ("hang", "stalled-rank"),
-    "import ctypes; ctypes.PyDLL(None).sleep(999)": ("hang", "stalled-rank"),
-    "import re; re.match('(a*)*b', 'a' * 99)": ("hang", "stalled-rank"),
+    # The GIL is held, asleep and then at work. Work may end, so only the timeout stops that.
+    "import ctypes; m = bytes(64); [ctypes.PyDLL(None).pthread_mutex_lock(m) for _ in m]": (
+        "hang",
+        "stalled-rank",
+    ),
+    "import re; re.match('(a*)*b', 'a' * 99)": ("timeout", "time-limit"),
     "os._exit(3)": ("crash", "exit-status"),
-    "os._exit(0)": ("hang", None),
+    "os._exit(0)": ("hang", "skipped-collective"),
 }
 
 
@@ -75,11 +80,11 @@ def test_a_hang_is_named_all_the_same(folder, launch, habit):
 def test_a_rank_that_drops_out(folder, launch, act):
     script = write_job(folder, f"dist.barrier()\nif rank == 1:\n    {act}\ndist.barrier()\n")
     report, (outcome, cause) = (
-        finish(folder, launch(script, "--stall=3", "--timeout=60")),
+        finish(folder, launch(script, "--stall=3", "--timeout=25")),
         INSTEAD_OF_A_BARRIER[act],
     )
-    assert (report["outcome"], report["cause"]) == (outcome, cause or report["cause"]), report["report"]
-    assert report["culprit_ranks"] == [1] or cause is None
+    assert (report["outcome"], report["cause"]) == (outcome, cause), report["report"]
+    assert report["culprit_ranks"] == [1]
 
 
 def test_sixteen_ranks(folder):
@@ -132,7 +137,7 @@ def test_a_full_disk_neither_breaks_nor_blames_a_correct_job(folder, launch, kil
 
 @pytest.mark.parametrize("stopped", ["everything", "the ranks", "the supervisor"])
 def test_a_suspended_job_is_no_hang(folder, launch, stopped):
-    body = "open(f'pid-{rank}-{os.getpid()}', 'w')\nfor _ in range(40):\n    time.sleep(0.02 * rank)\n    dist.barrier()\n"
+    body = ANNOUNCED + "for _ in range(40):\n    time.sleep(0.02 * rank)\n    dist.barrier()\n"
     limits = ("--stall=2", "--timeout=300" if stopped != "everything" else "--timeout=25")
     with started(*launch(write_job(folder, body), *limits), cwd=folder) as top:
         wait_until(lambda: len(list(folder.glob("pid-*"))) == 2)
@@ -162,7 +167,7 @@ def test_a_rank_in_pdb_is_no_hang(folder, pause):
 def test_a_rank_held_by_a_native_debugger_is_no_hang(folder, launch):
     script = write_job(
         folder,
-        "open(f'pid-{rank}-{os.getpid()}', 'w')\nwhile not os.path.exists('held'): x += 1\ndist.barrier()\n",
+        ANNOUNCED + "while not os.path.exists('held'): x += 1\ndist.barrier()\n",
     )
     with started(*launch(script, "--stall=2"), cwd=folder) as top:
         pid = wait_until(lambda: next(folder.glob("pid-1-*"), None)).name.rpartition("-")[2]

@@ -1,6 +1,6 @@
 import pytest
 
-from hangproof.judge import waiting
+from hangproof.judge import attempts, waiting
 from hangproof.judge.diagnose import diagnose
 from hangproof.judge.referee import Referee
 from hangproof.model.diagnosis import Ending
@@ -136,3 +136,12 @@ def test_a_rank_left_in_new_group_after_a_stranger_took_its_place():
         block(history, call(history, rank, "barrier", group_of(0, 1, 2), line=3))
     found = diagnose(Referee(history), Ending("stall", 60))
     assert (found.cause, found.certain, found.culprits) == ("group-mismatch", False, (2,))
+
+
+def test_a_stall_is_not_put_down_to_an_earlier_attempt_whose_launcher_ended_a_rank():
+    earlier, stuck = new_history(2), new_history(2)
+    leave(earlier, 0)
+    leave(earlier, 1, code=-9)
+    earlier.ranks[1].stopped_at = 1.0
+    decided = attempts.decide([Referee(earlier), Referee(stuck)], Ending("stall", 10), None, cut_off=False)
+    assert (decided.diagnosis.outcome, decided.diagnosis.cause) == ("hang", "stalled-rank")

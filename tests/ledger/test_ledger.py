@@ -60,7 +60,7 @@ def test_a_reader_that_was_lapped_keeps_the_count_of_a_quiet_group(tmp_path):
     quiet = ledger.recorder.channel(group_of(0, 1, name="quiet"), 1000)
     quiet.operations[()] = ledger.recorder.operation(quiet, "barrier")
     ledger.recorder.called(quiet, quiet.operations[()], 0, None)
-    ledger.recorder.sites.at = lambda *_: 3  # the site just defined; walking pytest's stack is slow
+    ledger.recorder.sites.at = lambda *_: 4  # the site just defined; walking pytest's stack is slow
     ledger.write(range(records.CAPACITY + 500))
     assert ledger.read()[-1] == records.CAPACITY + 499
     assert ledger.history.ranks[0].wrapped

@@ -40,13 +40,20 @@ def add_parser(commands: Commands) -> None:
 
 
 def explain(options: argparse.Namespace) -> int:
+    gc.disable()  # a large job's history is millions of objects, and none of them is garbage
+    try:
+        return _explain(options)
+    finally:
+        gc.enable()
+
+
+def _explain(options: argparse.Namespace) -> int:
     out = RunFolder(options.out.absolute()) if options.out else None
     page = Page(out, wanted=True) if out else None
     if out and os.path.lexists(out.page) and not is_our_page(out.page):
         raise UsageError(
             f"{out.page} is not a hangproof report and would be overwritten; name another folder"
         )
-    gc.disable()  # a large job's history is millions of objects, and none of them is garbage
     verdict = stored.explain(options.paths, out.path if out else None, page)
     has_page = out or is_our_page(RunFolder(Path(verdict.run_dir)).page)
     hint = "" if has_page or verdict.outcome == Outcome.PASS else "\n  Full report: add --out DIR to write it"

@@ -28,7 +28,9 @@ def decide(referees: list[Referee], ending: Ending, backend: str | None, cut_off
         is_last = referee is referees[-1]
         own = ending if is_last or is_running(referee.history) else Ending("exited")
         judged.append(judge(referee, own, backend, cut_off and is_last))
-    chosen = _choose(judged, ending)
+    # A judged history has its stopped ranks back, so it cannot say which attempts still run.
+    running = [entry for entry, referee in zip(judged, referees, strict=True) if is_running(referee.history)]
+    chosen = _choose(judged, running or judged, ending)
     if ending.status and chosen.diagnosis.outcome in (Outcome.PASS, Outcome.INCONCLUSIVE):
         chosen = Judged(chosen.history, _command_failed(ending.status, chosen.diagnosis))
     notes = [
@@ -68,9 +70,8 @@ def is_unnoticed(judged: Judged) -> bool:
     return judged.diagnosis.outcome in (Outcome.HANG, Outcome.DESYNC) and not failed
 
 
-def _choose(judged: list[Judged], ending: Ending) -> Judged:
+def _choose(judged: list[Judged], running: list[Judged], ending: Ending) -> Judged:
     if ending.reason != "exited":
-        running = [entry for entry in judged if is_running(entry.history)] or judged
         return max(
             reversed(running), key=lambda entry: (entry.diagnosis.certain, any(entry.history.open_waits()))
         )

@@ -19,11 +19,24 @@ _FOR_A_LOST_CONNECTION = 0.3
 # After a crash: for ranks that are about to fail in the same way, or for the one that failed first to exit.
 _FOR_OTHER_FAILURES = 1.0
 _FOR_THE_FIRST_FAILURE = 5.0
+_LONGEST_GAP = 2.0
 
 
 def poll_seconds(age: float, last_round: float) -> float:
     """Look often while a job is young, as tests are. A costly round earns a longer rest."""
     return max(0.02 if age < 10 else 0.05, min(last_round, 0.1))
+
+
+class Stopwatch:
+    """The time for which the job has run. A long gap between looks means that it was suspended, with us."""
+
+    def __init__(self, now: float) -> None:
+        self._now, self._seconds = now, 0.0
+
+    def read(self, now: float) -> float:
+        self._seconds += min(now - self._now, _LONGEST_GAP)
+        self._now = now
+        return self._seconds
 
 
 class _Since:
@@ -77,13 +90,19 @@ class StallClock:
     """The time since any rank got anywhere."""
 
     def __init__(
-        self, limit: float, busy_ranks: Callable[[float], set[int]], stacks: Callable[[set[int]], Hashable]
+        self,
+        limit: float,
+        busy_ranks: Callable[[float], set[int]],
+        stacks: Callable[[set[int]], Hashable],
+        is_paused: Callable[[bool], bool] = lambda _: False,
     ) -> None:
+        """`is_paused` is told whether the time is up, as only then is it worth asking for stacks."""
+        self._is_paused = is_paused
         self.limit = limit
         self.work = 0  # looks at which the ranks were found working
         self.moved_at = 0.0
         self._busy_ranks, self._stacks = busy_ranks, stacks
-        self._interval = min(limit / 4, 2.0)
+        self._interval = min(limit / 4, _LONGEST_GAP)
         self._idle = 0.0
         self._now: float | None = None
         self._looked = 0.0
@@ -101,7 +120,7 @@ class StallClock:
             self.moved_at = now
         elif now - self._looked >= self._interval:
             self._looked = now
-            if self._is_working(history, now):
+            if self._is_working(history, now) or self._is_paused(self._idle >= self.limit):
                 self._idle, self.moved_at, self.work = 0.0, now, self.work + 1
             return self._idle >= self.limit
         return False

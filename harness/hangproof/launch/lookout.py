@@ -10,7 +10,7 @@ from collections.abc import Hashable
 
 from hangproof.judge import attempts
 from hangproof.judge.referee import Referee
-from hangproof.launch import inspection, peers, processes
+from hangproof.launch import inspection, pauses, peers, processes
 from hangproof.launch.command import Command
 from hangproof.ledger import archive, exits
 from hangproof.ledger.census import Census
@@ -96,6 +96,13 @@ class Lookout:
         logs = attempt.history.ranks.values() if attempt else ()
         gathering = any(log.absent for log in logs) and not any(log.formed for log in logs)
         return {ranks.get(stem, -1) for stem in busy if stem != _OUTSIDE or gathering or not pids}
+
+    def is_paused(self, ask_stacks: bool) -> bool:
+        attempt = self.current
+        paused = attempt is not None and pauses.is_paused(attempt.history, self.living().values(), ask_stacks)
+        if ask_stacks:
+            self.busy_ranks(time.monotonic())  # writing a stack is I/O, and must not count as progress
+        return paused
 
     def sample(self, ranks: set[int]) -> Hashable:
         seating, living = self.current.seating if self.current else {}, self.living()

@@ -9,8 +9,8 @@ import time
 from collections.abc import Hashable, Sequence
 
 from hangproof.judge.referee import Referee
-from hangproof.launch import inspection
-from hangproof.launch.clocks import ProofClock, StallClock, poll_seconds
+from hangproof.launch import inspection, pauses
+from hangproof.launch.clocks import ProofClock, StallClock, Stopwatch, poll_seconds
 from hangproof.launch.ranks import Ranks
 from hangproof.ledger.node import Fate
 from hangproof.ledger.run import RunRecord
@@ -30,8 +30,11 @@ class Supervisor:
     def watch(self, limits: Limits) -> Ending:
         history, activity = self._record.history, inspection.Activity()
         proof = ProofClock()
-        stall = StallClock(limits.stall, lambda now: activity.busy(self._living(), now), self._sample)
+        stall = StallClock(
+            limits.stall, lambda now: activity.busy(self._living(), now), self._sample, self._is_paused
+        )
         started = now = time.monotonic()
+        stopwatch = Stopwatch(now)
         while not self._signals:
             self._ranks.wait(poll_seconds(now - started, time.monotonic() - now))
             self._refresh()
@@ -44,7 +47,7 @@ class Supervisor:
                 return Ending("proof")
             if stall.has_stalled(history, now):
                 return Ending("stall", limits.stall)
-            if limits.timeout is not None and now - started >= limits.timeout:
+            if limits.timeout is not None and stopwatch.read(now) >= limits.timeout:
                 return Ending("timeout", limits.timeout)
         return Ending("signal", signal=self._signals[0])
 
@@ -86,6 +89,9 @@ class Supervisor:
 
     def _living(self) -> dict[int, int]:
         return {rank: pid for rank, pid in self._ranks.pids.items() if rank not in self._ranks.exit_codes}
+
+    def _is_paused(self, ask_stacks: bool) -> bool:
+        return pauses.is_paused(self._record.history, self._living().values(), ask_stacks)
 
     def _sample(self, ranks: set[int]) -> Hashable:
         pids = {rank: pid for rank, pid in self._living().items() if rank in ranks}

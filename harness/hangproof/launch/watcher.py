@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from hangproof.judge import attempts, waiting
 from hangproof.judge.referee import Referee
 from hangproof.launch import processes
-from hangproof.launch.clocks import ProofClock, StallClock, poll_seconds
+from hangproof.launch.clocks import ProofClock, StallClock, Stopwatch, poll_seconds
 from hangproof.launch.command import Command
 from hangproof.launch.lookout import Lookout
 from hangproof.launch.supervisor import BLOCKED_SECONDS, GRACE_SECONDS
@@ -37,8 +37,9 @@ class Watcher:
     def watch(self, report: Callable[[Ending], None]) -> Ending:
         """`report` is called for each finding that leaves the job running."""
         job, lookout = self._job, self._lookout
-        stall = StallClock(job.stall or DEFAULT_STALL, lookout.busy_ranks, lookout.sample)
+        stall = StallClock(job.stall or DEFAULT_STALL, lookout.busy_ranks, lookout.sample, lookout.is_paused)
         started = now = time.monotonic()
+        stopwatch = Stopwatch(now)
         standing: Ending | None = None
         attempt, reported_at, timed_out = None, 0.0, False
         while not self._signals:
@@ -57,7 +58,7 @@ class Watcher:
                 found = Ending("stall", stall.limit)
             if found and self._ends(found):
                 return found
-            if job.timeout is not None and now - started >= job.timeout and not timed_out:
+            if job.timeout is not None and stopwatch.read(now) >= job.timeout and not timed_out:
                 found, timed_out = standing or Ending("timeout", job.timeout), True
                 if not job.report_only:
                     return found
