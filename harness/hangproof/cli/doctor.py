@@ -10,6 +10,7 @@ import os
 import platform
 import shutil
 import signal
+import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from hangproof import flow
-from hangproof.launch import devices, environment
+from hangproof.launch import devices, environment, protocol
 from hangproof.launch.devices import Inventory
 from hangproof.ledger.folder import RUN
 from hangproof.model.errors import HangproofError
@@ -32,7 +33,7 @@ _NO_P2P, _NO_SHM = {"NCCL_P2P_DISABLE": "1"}, {"NCCL_SHM_DISABLE": "1"}
 _NO_NETWORK = {"NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
 NCCL_REMEDIES = (_NO_P2P, _NO_NETWORK, _NO_P2P | _NO_SHM, _NO_P2P | _NO_SHM | _NO_NETWORK)
 _GLOO_REMEDIES = ({"GLOO_SOCKET_IFNAME": "lo"},)
-_INTERFACE = "interface"
+_FACTS = "facts.json"
 _LITTLE_SHARED_MEMORY = 1 << 30
 _DEFAULT_TIMEOUT = 60.0
 
@@ -57,11 +58,19 @@ def add_parser(commands: Commands) -> None:
         metavar="S",
         help=f"give each all-reduce S seconds (default: {_DEFAULT_TIMEOUT:g})",
     )
+    parser.add_argument(
+        "--compile", action="store_true", help="first compile the faster recorder, which needs a C++ compiler"
+    )
     parser.set_defaults(command=doctor)
 
 
 def doctor(options: argparse.Namespace) -> int:
     limits = Limits(options.timeout, options.timeout)
+    if (
+        options.compile
+        and subprocess.run(protocol.python_calling("hangproof.rank.native.build", "main()")).returncode
+    ):
+        return 2
     found = devices.ask_torch(environment.outside_any_watch({}))
     for name, text in _facts(found):
         _say(name, text)
@@ -105,7 +114,7 @@ def _run(job: Job) -> Verdict:
 
 def _checks(found: Inventory, limits: Limits, scratch: Path) -> Iterator[Check]:
     def job(backend: str, nproc: int, device: str) -> Job:
-        target = Module("hangproof.rank.checkup", (backend, device, _INTERFACE))
+        target = Module("hangproof.rank.checkup", (backend, device, _FACTS))
         return Job(target, nproc, start="fork", limits=limits, cwd=scratch)
 
     gpus = len(found.gpus)
@@ -157,8 +166,15 @@ def _observed(scratch: Path) -> Iterator[tuple[str, str]]:
         forked = json.loads(file.read_text())["start"] == "fork"
         spawned = "spawn: importing torch starts CUDA here, which a forked rank could not use"
         yield "ranks start by", "fork; spawn for scripts that forking could change" if forked else spawned
-    if (scratch / _INTERFACE).exists():
-        interface = (scratch / _INTERFACE).read_text()
+    if (scratch / _FACTS).exists():
+        facts = json.loads((scratch / _FACTS).read_text())
+        interface = facts["interface"]
+        yield (
+            "recorder",
+            "compiled"
+            if facts["compiled"]
+            else "in Python; `hangproof doctor --compile` builds a faster one",
+        )
         advice = ". Other machines cannot reach that: for several nodes, set GLOO_SOCKET_IFNAME"
         yield "gloo uses", f"{interface or 'an unknown interface'}{advice * interface.startswith('lo ')}"
 

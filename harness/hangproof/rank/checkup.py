@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import ipaddress
+import json
 import os
 import socket
 import sys
@@ -12,11 +13,13 @@ import sys
 import torch
 import torch.distributed as dist
 
+from hangproof.rank import native
+
 _SIOCGIFADDR = 0x8915
 _ELEMENTS = 1 << 20  # enough for the transports that small messages do not use
 
 
-def main(backend: str, device_name: str, interface_file: str) -> None:
+def main(backend: str, device_name: str, facts_file: str) -> None:
     """`device_name` may have `{rank}` in it."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device(device_name.format(rank=rank))
@@ -30,8 +33,9 @@ def main(backend: str, device_name: str, interface_file: str) -> None:
     if wrong := int((total != size * (size + 1) / 2).sum()):
         raise RuntimeError(f"the all-reduce gave {wrong} wrong values of {_ELEMENTS}")
     if backend == "gloo" and rank == 0:
-        with open(interface_file, "w") as file:
-            file.write(", ".join(f"{_interface_of(address)} ({address})" for address in _listening()))
+        interfaces = ", ".join(f"{_interface_of(address)} ({address})" for address in _listening())
+        with open(facts_file, "w") as file:
+            json.dump({"interface": interfaces, "compiled": bool(native.module)}, file)
     # Nobody leaves while a peer still checks. Not with a temporary: torch 2.4 can deadlock as it frees one.
     dist.all_reduce(total)
     total[0].item()

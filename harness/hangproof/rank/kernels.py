@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from sys import _getframe
 from types import FrameType
@@ -13,7 +14,7 @@ from torch._C._distributed_c10d import ProcessGroup
 
 from hangproof.ledger.records import ACCEPTED, RETURNED
 from hangproof.model.operations import MESSAGE_OPS, UNKNOWN
-from hangproof.rank import groups, queueing, waits
+from hangproof.rank import groups, native, queueing, waits
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import hide_from_dynamo
 from hangproof.rank.recorder import Channel, Recorder, ThreadState
@@ -35,6 +36,7 @@ _KINDS = (
     ("recv", "recv", 0),
 )
 _REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+_BACKWARD = "_engine_run_backward"
 intercept: Callable[..., Any] | None = None  # set where faults are injected
 _libraries: list[Any] = []  # a kernel lasts as long as its library
 
@@ -57,13 +59,19 @@ class _Layout(NamedTuple):
 def install() -> None:
     library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
+    native.load(torch, recording, sys.modules[__name__])
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith("c10d::"):
             name, _, overload = qualified[6:].partition(".")
             operator = getattr(getattr(torch.ops.c10d, name), overload or "default")
             layout = _layout(name, [argument.name for argument in operator._schema.arguments])
             if layout:
-                library.impl(qualified[6:], _kernel(operator, layout), "BackendSelect", with_keyset=True)
+                repeats = native.module and layout.op not in (*MESSAGE_OPS, "monitored_barrier")
+                key = native.PYTHON_KEY if repeats else "BackendSelect"
+                library.impl(qualified[6:], _kernel(operator, layout, bool(repeats)), key, with_keyset=True)
+                if repeats:
+                    reduce_at = layout.reduce_op or -1
+                    native.module.add_kernel(f"c10d::{name}", overload, layout.data, layout.group, reduce_at)
 
 
 def _layout(name: str, arguments: list[str]) -> _Layout | None:
@@ -83,8 +91,8 @@ def _layout(name: str, arguments: list[str]) -> _Layout | None:
     )
 
 
-def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
-    """This runs for every collective, often with cold caches, so each call in it counts."""
+def _kernel(operator: Any, layout: _Layout, teaches: bool) -> Callable[..., Any]:
+    """This runs for every collective that the compiled part has not been taught, so each call in it counts."""
     redispatch = operator._handle.redispatch_boxed if hasattr(operator, "_handle") else operator.redispatch
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     op, data, sized, group_at, reduce_at, peer_at, tag_at, splits_at, timeout_at, async_at = layout
@@ -114,10 +122,12 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
             is_sync = async_at is not None and len(args) > async_at and not args[async_at]
             call = queueing.Described(channel, operation, count, op, is_sync)
             thread.last = queueing.calling(recorder, call, caller, group, tensor.device)
-            return channel
-        pending = recorder.called(channel, operation, count, caller, tag_at and args[tag_at])
-        if timeout_at and len(args) > timeout_at and args[timeout_at] > 0:
-            thread.last = (pending[0], args[timeout_at])
+        else:
+            pending = recorder.called(channel, operation, count, caller, tag_at and args[tag_at])
+            if timeout_at and len(args) > timeout_at and args[timeout_at] > 0:
+                thread.last = (pending[0], args[timeout_at])
+        if teaches and intercept is None and caller:
+            _teach(recorder, channel, group, op, operation, count, caller)
         return channel
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +162,7 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
         recorder.note(RETURNED if blocks else ACCEPTED, 0, pending[0])
         if thread.blocking:
             recorder.waiting(pending)
-        elif op == "all_reduce" and (caller is None or caller.f_code.co_name == "_engine_run_backward"):
+        elif op == "all_reduce" and (caller is None or caller.f_code.co_name == _BACKWARD):
             waits.at_end_of_backward(recorder, pending)
         return result
 
@@ -164,6 +174,18 @@ def _kernel(operator: Any, layout: _Layout) -> Callable[..., Any]:
 
     hide_from_dynamo(record, kernel, resume, callees=True)
     return kernel
+
+
+def _teach(
+    recorder: Recorder, channel: Channel, group: Any, op: str, operation: int, count: int, caller: FrameType
+) -> None:
+    """Let the compiled part record this call from now on, if its records would always be the same."""
+    pending, site = recorder.thread.last, recorder.steady_site(caller)
+    queued = pending if type(pending) is queueing.Queued else None
+    if pending and site and not (queued and (queued.first or op == "barrier")):
+        in_backward = op == "all_reduce" and not queued and caller.f_code.co_name == _BACKWARD
+        after, holds = waits.at_end_of_backward if in_backward else None, queued and queued.is_sync
+        native.module.learn(group, channel, pending, after, operation, site, count != UNKNOWN, queued, holds)
 
 
 def _measure(tensors: list[Any]) -> tuple[Any, int]:

@@ -142,6 +142,11 @@ class Recorder:
         thread.last = pending = (number, channel.timeout_ms)
         return pending
 
+    def steady_site(self, frame: FrameType) -> int:
+        """The site of the call that was just recorded, or 0 if it depends on a loop's key."""
+        site = self.sites.at(frame, self.thread.label, self.thread.origin)
+        return 0 if self._loop_keys.get(site, True) else site
+
     def rejected(self, pending: Pending, channel: Channel | None) -> None:
         if channel:
             channel.taken -= 1

@@ -16,7 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from hangproof.ledger import records
 from hangproof.model.operations import STORE_WAIT, Group
-from hangproof.rank import queueing
+from hangproof.rank import native, queueing
 from hangproof.rank import recorder as recording
 from hangproof.rank.groups import milliseconds
 from hangproof.rank.patching import hide_from_dynamo, wrap
@@ -33,8 +33,8 @@ def install() -> None:
     for name in list(vars(ProcessGroup)):
         if name.lstrip("_").startswith(_STARTS_WORK):
             is_message = name.startswith(("send", "recv"))
-            setattr(ProcessGroup, name, _tagging(getattr(ProcessGroup, name), is_message))
-    Work.wait = _recorded_wait(Work.wait)  # type: ignore[method-assign]
+            _replace(ProcessGroup, name, _tagging(getattr(ProcessGroup, name), is_message), not is_message)
+    _replace(Work, "wait", _recorded_wait(Work.wait), True)
     wrap(ProcessGroup, "_start_coalescing", _start_batch)
     wrap(ProcessGroup, "_end_coalescing", _end_batch)
     wrap(dist, "_broadcast_coalesced", _blocking)
@@ -42,6 +42,12 @@ def install() -> None:
     wrap(Reducer, "_rebuild_buckets", _blocking)
     for name in ("wait", "get"):
         wrap(Store, name, _store_wait)
+
+
+def _replace(owner: type, name: str, wrapper: Callable[..., Any], has_compiled_twin: bool) -> None:
+    if has_compiled_twin and native.module:
+        wrapper = native.module.method(name, getattr(owner, name), wrapper)
+    setattr(owner, name, wrapper)
 
 
 def at_end_of_backward(recorder: Recorder, pending: Pending) -> None:

@@ -16,12 +16,12 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
+from hangproof.model import cache
 from hangproof.model.errors import HangproofError
 from hangproof.versions import environments, files, installer, pins
 from hangproof.versions.choices import LATEST
 from hangproof.versions.environments import Environment, Unavailable
 
-CACHE = "HANGPROOF_CACHE"
 _LAYOUT = 1  # raise it when a cached environment would be built differently
 _READY = "hangproof-ready.json"  # written last, so a folder without it is an interrupted build
 
@@ -44,12 +44,17 @@ class Builder:
             raise Unavailable("cannot-import", f"{base.python} has no torch: add --with torch==VERSION")
         plan = pins.plan(wanted, self._pins, base.python_version, base.installed)
         identity = [_LAYOUT, plan, base.prefix, base.python_version, sorted(base.installed.items())]
-        folder = _cache() / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+        folder = (
+            Path(cache.cache_folder(), "environments")
+            / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+        )
         try:
             with _locked(folder, self._say):
                 return _cached(folder) or self._build(folder, wanted, plan)
         except OSError as error:
-            raise HangproofError(f"cannot build in {folder.parent} (set {CACHE}): {error.strerror}") from None
+            raise HangproofError(
+                f"cannot build in {folder.parent} (set {cache.VARIABLE}): {error.strerror}"
+            ) from None
 
     def _build(self, folder: Path, wanted: Mapping[str, str], plan: pins.Plan) -> Environment:
         self._say(f"building {label(wanted)}")
@@ -94,11 +99,6 @@ class Builder:
 
 def label(wanted: Mapping[str, str]) -> str:
     return ", ".join(f"{package} {version}" for package, version in wanted.items())
-
-
-def _cache() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hangproof"
-    return Path(os.environ.get(CACHE) or usual).absolute() / "environments"
 
 
 @contextlib.contextmanager

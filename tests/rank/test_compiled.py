@@ -1,0 +1,135 @@
+"""The compiled recorder writes the ledger that the Python one writes."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import hangproof
+from hangproof.launch import protocol
+from hangproof.ledger import definitions, records
+from support import marked_lines, write_job
+
+BUILD = protocol.python_calling("hangproof.rank.native.build", "main()")
+PRELUDE = """\
+import sys
+import torch, torch.distributed as dist
+from datetime import timedelta
+from torch import nn
+from hangproof.rank import queued, recorder
+if sys.argv[1] == "queued":
+    queued.install()
+dist.init_process_group("gloo")
+rank, x = dist.get_rank(), torch.ones(4)
+in_python, called = [], recorder.Recorder.called
+recorder.Recorder.called = lambda *args, **kwargs: in_python.append(1) or called(*args, **kwargs)
+"""
+VARIED = """
+model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+for turn in range(24):
+    dist.all_reduce(torch.ones(1 + turn, dtype=[torch.float32, torch.int64][turn % 2]))
+    dist.all_reduce(x.clone(), [dist.ReduceOp.MIN, dist.ReduceOp.MAX, dist.ReduceOp.SUM][turn % 3])
+    dist.broadcast(x, turn % 2)
+    dist.all_gather([x.clone(), x.clone()], x)
+    dist.all_to_all_single(x.clone(), x, *([[2, 2]] * 2 if turn % 2 else []))
+    dist.all_reduce(x.clone(), async_op=True).wait(*[timedelta(seconds=90)] * (turn % 2))
+    (dist.send if rank else dist.recv)(x, 1 - rank)
+    dist.barrier()
+    model(torch.ones(2, 4)).sum().backward()
+    if turn % 8 == 0:
+        metrics = {name: torch.ones(1) for name in ("loss", "error")}
+        for name in metrics:
+            dist.all_reduce(metrics[name])
+        group = dist.new_group()  # it may get the address of the one before
+        for _ in range(3):
+            dist.all_reduce(x, group=group)
+        dist.barrier()
+        dist.destroy_process_group(group)
+        del group
+    try:
+        1 / (turn % 5)
+    except ZeroDivisionError:
+        dist.barrier()
+    if sys.argv[1] == "gloo":
+        try:
+            dist.all_gather([x.clone(), torch.ones(4 + turn % 2)], x)
+        except RuntimeError:
+            pass
+for _ in range(700):  # past the end of the part of the ring that is reserved
+    dist.all_reduce(x.zero_())
+dist.barrier()
+open(f"in-python-{rank}", "w").write(str(len(in_python)))
+"""
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    if not shutil.which("c++") and not os.environ.get("CI"):
+        pytest.skip("needs a C++ compiler")
+    folder = tmp_path_factory.mktemp("cache")
+    subprocess.run(BUILD, env={**os.environ, "HANGPROOF_CACHE": str(folder)}, check=True)
+    return folder
+
+
+def ledger_of(verdict, rank):
+    """Each record with what its numbers stand for, and without its time."""
+    (path,) = Path(verdict.run_dir).glob(f"ledgers/rank-{rank}-*{records.RECORDS}")
+    lines = re.sub(rb"127.0.0.1:\d+", b"", path.with_suffix(records.DEFINITIONS).read_bytes()).splitlines()
+    named = {number: value for number, _, value in map(definitions.decode, lines)}
+    return [
+        (
+            kind,
+            thread,
+            named.get(site),
+            named[detail] if kind == records.CALLED else None,
+            index,
+            count,
+            time > 0,
+        )
+        for _, kind, thread, site, detail, index, count, time, _ in records.RECORD.iter_unpack(
+            path.read_bytes()
+        )
+        if kind not in (records.STARTED, records.FINISHED)  # a thread writes those, when it gets to it
+    ]
+
+
+def test_both_recorders_agree(cache, tmp_path):
+    def run(script, backend, env):
+        return hangproof.run(
+            script, args=[backend], start="fork", cwd=tmp_path, out=tmp_path, env=env, check=False
+        )
+
+    compiled, script = {"HANGPROOF_CACHE": str(cache)}, write_job(tmp_path, VARIED, PRELUDE)
+    for backend in ("gloo", "queued"):
+        ledgers, in_python = [], []
+        for env in ({"HANGPROOF_COMPILED": "0"}, compiled):
+            verdict = run(script, backend, env)
+            assert verdict.outcome == "pass", verdict.report
+            ledgers.append(ledger_of(verdict, 0) + ledger_of(verdict, 1))
+            in_python.append(json.loads((tmp_path / "in-python-0").read_text()))
+        for in_one, in_the_other in zip(*ledgers, strict=True):
+            assert in_one == in_the_other
+        assert in_python[1] < in_python[0] / 5
+
+    body = """
+        for turn in range(9):
+            if turn < 8 or rank == 0:
+                dist.all_reduce(x)  # here
+            dist.barrier()
+    """
+    verdict = run(script := write_job(tmp_path, body, PRELUDE), "gloo", compiled)
+    assert (verdict.outcome, verdict.certain, verdict.culprit_ranks) == ("hang", True, [1])
+    assert [verdict.sites[0].line] == marked_lines(script)
+
+
+def test_a_missing_compiler_is_named(tmp_path):
+    env = {**os.environ, "HANGPROOF_CACHE": str(tmp_path), "CXX": "no-such-compiler"}
+    done = subprocess.run(
+        [sys.executable, "-m", "hangproof", "doctor", "--compile"], env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 2 and "no C++ compiler called no-such-compiler" in done.stderr
