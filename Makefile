@@ -6,13 +6,17 @@ BIN := $(VENV)/bin
 # The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-releases endurance lint bench install
+.PHONY: demo test test-gpu test-releases endurance lint bench install
 
 demo: install
 	$(BIN)/hangproof repros --verbose log_dir_rank_zero
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-gpu: install
+	$(BIN)/hangproof doctor
+	$(BIN)/pytest -m "gpu or multigpu"
 
 test-releases: install
 	$(BIN)/pytest -m releases $(ONLY)

@@ -20,6 +20,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 RELEASES = Path(__file__).parent / "releases.json"  # what each script did on each release that was tried
 _MARK = "# the bug"
 SHORT_STALL = 3.0  # for a bug that cannot be proven. These jobs have no slow part
+# Starting CUDA and connecting take seconds. And where only the order of queued calls is wrong, there is no proof.
+_NCCL_STALL = 30.0
 
 
 def _rank_zero(nproc: int) -> Iterable[int]:
@@ -66,7 +68,9 @@ class Scenario:
     def row(self, fixed: bool) -> str:
         return f"{self.name} --fixed" if fixed else self.name
 
-    def stall(self, fixed: bool) -> float:
+    def stall(self, fixed: bool, backend: str | None) -> float:
+        if backend == "nccl" and not fixed:
+            return _NCCL_STALL
         return DEFAULT_STALL if fixed or self.provable else SHORT_STALL
 
     def unavailable(self) -> str | None:

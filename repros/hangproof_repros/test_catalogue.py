@@ -7,10 +7,7 @@ import torch
 
 import hangproof
 from hangproof.plugin import gpus
-from hangproof_repros.catalogue import SCENARIOS, SHORT_STALL
-
-# Starting CUDA and connecting take seconds. And where only the order of queued calls is wrong, there is no proof.
-NCCL_STALL = 30
+from hangproof_repros.catalogue import SCENARIOS
 
 
 def launches():
@@ -64,7 +61,6 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path, pytestconfig):
     gpus.require(pytestconfig, nproc if backend == "nccl" else 0)
     if reason := scenario.unavailable():
         pytest.skip(reason)
-    bug_stall = NCCL_STALL if backend == "nccl" else 60 if scenario.provable else SHORT_STALL
     verdict = hangproof.run(
         scenario.script,
         nproc,
@@ -72,7 +68,7 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path, pytestconfig):
         backend=backend,
         cwd=tmp_path,
         out=tmp_path / "run",
-        stall=60 if fixed else bug_stall,
+        stall=scenario.stall(fixed, backend),
         env={"PYTHONHASHSEED": "random"},
         check=False,
     )
@@ -83,6 +79,8 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path, pytestconfig):
 def assert_as_expected(scenario, verdict, fixed, tmp_path):
     nproc = verdict.world_size
     assert scenario.surprise(verdict, fixed) is None, verdict.report
+    if news := scenario.news(verdict, fixed):
+        pytest.xfail(f"news: {news}")
     if (scenario.name, fixed) in WORK:
         assert WORK[scenario.name, fixed](tmp_path)
     if scenario.name in RIGHT_NUMBERS:

@@ -107,7 +107,7 @@ def _catalogue(options: argparse.Namespace) -> list[Case]:
             case = releases.with_options(
                 options, kind, [*launcher, str(scenario.script), *["--fixed"] * fixed]
             )
-            stall = scenario.stall(fixed) if options.stall is None else options.stall
+            stall = scenario.stall(fixed, options.backend) if options.stall is None else options.stall
             title, backend = scenario.row(fixed), options.backend or "gloo"
             cases.append(dataclasses.replace(case, backend=backend, stall=stall, scratch=True, title=title))
     releases.check(cases[0])

@@ -80,7 +80,8 @@ def select(pattern: str, among: Sequence[catalogue.Scenario]) -> list[catalogue.
 
 
 def _job(scenario: catalogue.Scenario, options: argparse.Namespace, cwd: Path, fixed: bool) -> Job:
-    limits = Limits(options.timeout, scenario.stall(fixed) if options.stall is None else options.stall)
+    stall = scenario.stall(fixed, options.backend) if options.stall is None else options.stall
+    limits = Limits(options.timeout, stall)
     script = Script(str(scenario.script), ("--fixed",) if fixed else ())
     return Job(script, options.nproc, options.backend or "gloo", options.start, limits, cwd=cwd)
 

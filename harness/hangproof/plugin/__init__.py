@@ -21,9 +21,9 @@ RANK_PLUGIN = "hangproof-rank"
 JOB_MARKERS = frozenset({"ranks", "watched"})
 _PARENT_PLUGIN = "hangproof-parent"
 _MARKERS = (
-    "ranks(n, backend='gloo', timeout=None, stall=60, init=True, start=None, expect=None, faults=()): "
-    "run the test in each of n new processes. n and backend may be lists.",
-    "watched(backend=None, timeout=None, stall=60, expect=None, faults=()): "
+    "ranks(n, backend='gloo', device='cpu', timeout=None, stall=60, init=True, start=None, expect=None, "
+    "faults=()): run the test in each of n new processes. n and backend may be lists.",
+    "watched(backend=None, gpus=None, timeout=None, stall=60, expect=None, faults=()): "
     "run the test once, in a new process, and judge the ranks that it starts.",
     "multigpu: needs two or more GPUs. hangproof adds it to its NCCL cases.",
 )

@@ -31,7 +31,7 @@ class Model(pl.LightningModule):
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         return torch.square(self.net(batch[0])).mean()
 
-    def test_step(self, batch: list[torch.Tensor]) -> None:
+    def test_step(self, batch: list[torch.Tensor], index: int) -> None:
         self.log("test_loss", self.training_step(batch), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -19,7 +19,7 @@ FIXED = "--fixed" in sys.argv
 
 
 class Model(pl.LightningModule):
-    def test_step(self, batch: list[torch.Tensor]) -> None:
+    def test_step(self, batch: list[torch.Tensor], index: int) -> None:
         met = [("day", 10.0), ("night", 0.0)]
         self.brightness = dict(met if self.global_rank == 0 else reversed(met))
 

@@ -32,7 +32,7 @@ class Model(pl.LightningModule):
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         return torch.square(self.net(batch[0])).mean()
 
-    def validation_step(self, batch: list[torch.Tensor]) -> None:
+    def validation_step(self, batch: list[torch.Tensor], index: int) -> None:
         loss = LOSSES[self.current_epoch][min(self.global_rank, 1)]
         self.log("val_loss", loss, sync_dist=FIXED)  # the bug
 
