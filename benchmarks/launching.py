@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
+import shutil
 import statistics
 import sys
 import time
@@ -25,20 +25,10 @@ def further_tests(scratch: Path) -> None:
     }
     seconds = {}
     for name, file in files.items():
-        report = scratch / f"{file}.xml"
-        options = [
-            "-c",
-            os.devnull,
-            f"--rootdir={JOBS}",
-            "--noconftest",
-            "-p",
-            "no:cacheprovider",
-            f"--junitxml={report}",
-        ]
-        quietly([sys.executable, "-m", "pytest", *options, JOBS / f"{file}.py"], scratch)
-        seconds[name] = [float(case.attrib["time"]) for case in ElementTree.parse(report).iter("testcase")][
-            1:-1
-        ]
+        report, tests = scratch / f"{file}.xml", shutil.copy(JOBS / f"{file}.py", scratch)
+        quietly([sys.executable, "-m", "pytest", f"--junitxml={report}", tests], scratch)
+        cases = list(ElementTree.parse(report).iter("testcase"))
+        seconds[name] = [float(case.attrib["time"]) for case in cases[1:-1]]
     compare("each further two-rank test (target: 1/25)", seconds, "s", 3)
 
 

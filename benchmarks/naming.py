@@ -58,5 +58,5 @@ def _torch_shows(bug: Scenario, level: str, scratch: Path) -> bool:
 
 def _named(bug: Scenario, scratch: Path) -> bool:
     cwd = Path(tempfile.mkdtemp(dir=scratch))
-    verdict = hangproof.run(bug.script, cwd=cwd, out=cwd / "out", stall=bug.stall(fixed=False), check=False)
+    verdict = hangproof.run(bug.script, cwd=cwd, out=cwd / "out", stall=bug.stall(False, "gloo"), check=False)
     return [(site.file, site.line) for site in verdict.sites[:1]] == [(str(bug.script), bug.line)]

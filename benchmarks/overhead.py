@@ -13,12 +13,25 @@ from pathlib import Path
 from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietly, spread
 
 LONG_CALLS = 2_000_000
+_OURS = ("hangproof", "hangproof, compiled")
+
+
+def _with_cache(scratch: Path) -> dict[str, str]:
+    return {**os.environ, "HANGPROOF_CACHE": str(scratch)}
+
+
+def _compile(scratch: Path) -> None:
+    quietly([*HANGPROOF, "doctor", "--compile"], scratch, env=_with_cache(scratch))
 
 
 def _samples(scratch: Path, script: str, nproc: int, how: str) -> list[float]:
     launcher = [*TORCHRUN, f"--nproc-per-node={nproc}"]
-    launcher = [*HANGPROOF, "run", f"-n{nproc}"] if how == "hangproof" else launcher
-    env = {**os.environ, "TORCH_DISTRIBUTED_DEBUG": "DETAIL" if how == "DETAIL" else "OFF"}
+    launcher = [*HANGPROOF, "run", f"-n{nproc}"] if how in _OURS else launcher
+    env = {
+        **_with_cache(scratch),
+        "TORCH_DISTRIBUTED_DEBUG": "DETAIL" if how == "DETAIL" else "OFF",
+        "HANGPROOF_COMPILED": str(int(how == "hangproof, compiled")),
+    }
     quietly([*launcher, JOBS / script, how], scratch, env=env)
     samples: list[float] = json.loads((scratch / "samples").read_text())
     return samples
@@ -26,9 +39,10 @@ def _samples(scratch: Path, script: str, nproc: int, how: str) -> list[float]:
 
 def recording_cost(scratch: Path) -> None:
     """The calling thread's CPU time per all_reduce: the median of 20 rounds, in alternating runs."""
+    _compile(scratch)
     for nproc in (1, 2):
         medians: dict[str, list[float]] = {
-            how: [] for how in ("torchrun", "an empty kernel", "DETAIL", "hangproof")
+            how: [] for how in ("torchrun", "an empty kernel", "DETAIL", *_OURS)
         }
         for _ in range(ROUNDS):
             for how, runs in medians.items():
@@ -38,7 +52,8 @@ def recording_cost(scratch: Path) -> None:
 
 def training_step(scratch: Path) -> None:
     """The median step of each of several alternating runs."""
-    medians: dict[str, list[float]] = {"torchrun": [], "hangproof": []}
+    _compile(scratch)
+    medians: dict[str, list[float]] = {how: [] for how in ("torchrun", *_OURS)}
     for _ in range(2 * ROUNDS):
         for how, runs in medians.items():
             runs.append(statistics.median(_samples(scratch, "steps.py", 2, how)))

@@ -2,12 +2,15 @@ import concurrent.futures
 import dataclasses
 import inspect
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 
 import hangproof
-from support import write_job
+from support import command, write_job
 
+REFERENCE = Path(__file__).parents[1] / "docs/reference.md"
 HANG = "dist.broadcast(x, src=rank)\n"
 
 
@@ -41,6 +44,48 @@ def test_the_public_api_is_pinned():
     assert " ".join(field.name for field in dataclasses.fields(hangproof.Verdict)) == (
         "outcome cause certain culprit_ranks sites summary world_size backend collectives exit_codes "
         "first_divergence stacks notes report run_dir faults format"
+    )
+
+
+JOB_FLAGS = "--backend --out --stall --timeout"
+FLAGS = {
+    "run": f"{JOB_FLAGS} -m -n --fault --html --start",
+    "watch": f"{JOB_FLAGS} --fault --html --report-only",
+    "hunt": f"{JOB_FLAGS} -m -n --budget --fault --html --kind --seed --start",
+    "explain": "--out",
+    "repros": f"{JOB_FLAGS} -n -v --start --verbose",
+    "matrix": f"{JOB_FLAGS} -k -m -n --base --baseline --fault --pins --python --save-baseline --start --with",
+    "bisect": f"{JOB_FLAGS} -m -n --base --fault --pins --start --with",
+    "doctor": "--compile --timeout",
+}
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_the_flags_are_pinned_and_in_the_reference(name, tmp_path):
+    lines = re.findall(r"^  (-.*?)(?:  |$)", command(name, "--help", cwd=tmp_path).stdout, re.MULTILINE)
+    flags = set(re.findall(r"(?<!\S)--?[a-z-]+", " ".join(lines))) - {"-h", "--help"}
+    assert flags == set(FLAGS[name].split())
+    assert flags <= set(re.findall(r"--?[a-z-]+", REFERENCE.read_text(encoding="utf-8")))
+
+
+def test_what_pytest_gains_is_pinned(pytester):
+    assert sorted(set(re.findall(r"--hangproof-[a-z-]+", pytester.runpytest("--help").stdout.str()))) == [
+        "--hangproof-baseline",
+        "--hangproof-require-gpus",
+        "--hangproof-save-baseline",
+    ]
+    markers = dict(re.findall(r"@pytest.mark.(\w+)(\(.*?\))?:", pytester.runpytest("--markers").stdout.str()))
+    arguments = {
+        name: " ".join(re.findall(r"(\w+)=", markers[name])) for name in ("ranks", "watched", "multigpu")
+    }
+    assert arguments == {
+        "ranks": "backend device timeout stall init start expect faults",
+        "watched": "backend gpus timeout stall expect faults",
+        "multigpu": "",
+    }
+    assert (
+        " ".join(field.name for field in dataclasses.fields(hangproof.DistEnv))
+        == "rank world_size backend device"
     )
 
 

@@ -94,11 +94,16 @@ class Scenario:
         release = versions.get(package) or versions.get("lightning", "0")
         return _measured().result(self.row(fixed), {package: release})
 
-    def news(self, verdict: Verdict, fixed: bool) -> str | None:
+    def is_harmless_here(self) -> bool:
+        """Whether the bug is known to pass on the installed release."""
+        known = self.known(False, installed_versions())
+        return bool(self.cause and known and known.outcome == "pass")
+
+    def news(self, outcome: str, fixed: bool) -> str | None:
         """That upstream has done away with the bug, in a release that is newer than any that was tried."""
         versions = installed_versions()
         known = self.known(fixed, versions)
-        if fixed or verdict.outcome != "pass" or not (known and known.failed):
+        if fixed or outcome != "pass" or not (known and known.failed):
             return None
         package = "pytorch-lightning" if self.needs_lightning else "torch"
         release = versions.get(package) or versions["lightning"]
@@ -110,7 +115,7 @@ class Scenario:
     def surprise(self, verdict: Verdict, fixed: bool) -> str | None:
         """How the verdict differs from the expected one, if it does."""
         known = self.known(fixed, installed_versions())
-        if self.news(verdict, fixed):
+        if self.news(verdict.outcome, fixed):
             return None
         if fixed or self.cause is None or (known and known.outcome == "pass"):
             return None if verdict.outcome == "pass" else "expected a pass"

@@ -79,8 +79,10 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path, pytestconfig):
 def assert_as_expected(scenario, verdict, fixed, tmp_path):
     nproc = verdict.world_size
     assert scenario.surprise(verdict, fixed) is None, verdict.report
-    if news := scenario.news(verdict, fixed):
+    if news := scenario.news(verdict.outcome, fixed):
         pytest.xfail(f"news: {news}")
+    if not fixed and scenario.is_harmless_here():
+        return
     if (scenario.name, fixed) in WORK:
         assert WORK[scenario.name, fixed](tmp_path)
     if scenario.name in RIGHT_NUMBERS:

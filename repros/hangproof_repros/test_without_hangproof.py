@@ -29,12 +29,18 @@ if "RANK" in os.environ:
 def torchrun(scenario, folder, *args):
     if reason := scenario.unavailable():
         pytest.skip(reason)
+    if not args and scenario.is_harmless_here():
+        pytest.skip("this release does not have the bug")
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     argv = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     env = {**os.environ, "PYTHONPATH": str(folder), "HANGPROOF_BACKEND": "gloo", "PYTHONHASHSEED": "random"}
     launcher = subprocess.Popen([*argv, scenario.script, *args], cwd=folder, env=env)
     try:
         yield launcher
+    except AssertionError:
+        if launcher.poll() == 0 and scenario.alone != "ends" and (news := scenario.news("pass", bool(args))):
+            pytest.xfail(f"news: {news}")
+        raise
     finally:
         if launcher.poll() is None:
             for pid in workers(folder):

@@ -56,7 +56,7 @@ def repros(options: argparse.Namespace) -> int:
                 if result.signal:
                     return 128 + result.signal
                 verdicts.append(result.verdict)
-                if found := scenario.news(result.verdict, fixed):
+                if found := scenario.news(result.verdict.outcome, fixed):
                     news.append(f"News of {scenario.name}: {found}.")
                 if surprise := scenario.surprise(result.verdict, fixed):
                     surprises.append(

@@ -66,6 +66,11 @@ class RankPlugin:
         return self._request.tmp_path
 
     @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self) -> bool:
+        """pytest asks this of the neighbours of the test's file and folders, which may be thousands."""
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(
         self, collector: pytest.Collector, name: str, obj: object
     ) -> list[Any] | None:

@@ -114,7 +114,13 @@ def _finish_gpu_work() -> None:
 
 
 def _flush_files() -> None:
-    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+    objects = gc.get_objects()
+    kinds = {
+        id(kind)
+        for kind in {id(type(item)): type(item) for item in objects}.values()
+        if issubclass(kind, io.IOBase)
+    }
+    files = [item for item in objects if id(type(item)) in kinds]
     # Text layers first: they write into the buffered ones.
     for file in sorted(
         [*files, sys.stdout, sys.stderr], key=lambda file: not isinstance(file, io.TextIOBase)
