@@ -94,6 +94,26 @@ def test_damage_is_named_and_the_rest_is_judged(tmp_path, pattern, length, note)
     assert note in verdict.report
 
 
+@pytest.mark.parametrize(
+    ("pattern", "replace", "note"),
+    [
+        ("node.json", os.mkfifo, "node.json: it is not a plain file"),
+        ("ledgers/rank-2-*.definitions", os.mkfifo, ".definitions is damaged"),
+        (
+            "run.json",
+            lambda file: (file.touch(), os.truncate(file, 8 << 30)),
+            "run.json: it is larger than 256 MiB",
+        ),
+    ],
+)
+def test_a_file_that_would_block_or_fill_the_memory_is_not_read(tmp_path, pattern, replace, note):
+    (file,) = copy_of("format-1", tmp_path).glob(pattern)
+    file.unlink()
+    replace(file)
+    verdict = stored.explain([tmp_path / "format-1"])
+    assert (verdict.culprit_ranks, note in verdict.report) == ([1], True)
+
+
 @pytest.mark.parametrize("change", [('"label": ""', '"label": [1]'), ('"kind": "site"', '"kind": "sito"')])
 def test_a_ledger_with_values_of_the_wrong_type_is_left_out(tmp_path, change):
     file = next(copy_of("format-1", tmp_path).glob("ledgers/rank-2-*.definitions"))

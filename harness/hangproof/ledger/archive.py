@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hangproof.ledger import records, setting
+from hangproof.ledger import plain_files, records, setting
 from hangproof.ledger.folder import RUN, RunFolder
 from hangproof.ledger.reader import Reader
 from hangproof.model.errors import HangproofError
@@ -42,13 +41,13 @@ def correct_versions(folder: RunFolder, attempts: Sequence[History]) -> None:
     calls = (log.calls[0] for history in attempts for log in history.ranks.values() if log.calls)
     if versions := setting.versions_behind(frame.file for call in calls for frame in call.site.stack):
         with contextlib.suppress(OSError, ValueError):
-            folder.write(RUN, {**json.loads((folder.path / RUN).read_bytes()), "versions": versions})
+            folder.write(RUN, {**plain_files.read_json(folder.path / RUN), "versions": versions})
 
 
 def read_description(folder: RunFolder) -> Description:
     path = folder.path / RUN
     try:
-        stored = json.loads(path.read_bytes())
+        stored = plain_files.read_json(path)
         return Description(
             stored["backend"] and str(stored["backend"]),
             parse_all(stored.get("faults", ())),
@@ -60,7 +59,9 @@ def read_description(folder: RunFolder) -> Description:
         )
     except FileNotFoundError:  # the disk was full
         return Description()
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except OSError as error:
+        raise HangproofError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise HangproofError(f"{path} is damaged") from None
 
 
@@ -74,8 +75,7 @@ def shrink(stem: str) -> None:
 def fault_times(stem: str) -> list[float]:
     """When each fault fired, by the clock that also dates the rank's calls."""
     try:
-        with open(stem + records.RECORDS, "rb") as file:
-            data = file.read(records.CAPACITY * records.RECORD.size)
+        data = plain_files.read(stem + records.RECORDS, records.CAPACITY * records.RECORD.size)
     except OSError:
         return []
     ring = records.RECORD.iter_unpack(data[: len(data) - len(data) % records.RECORD.size])

@@ -6,6 +6,8 @@ import functools
 import os
 import time
 
+from hangproof.ledger import plain_files
+
 STATUS = "status"  # its exit status, or minus a signal. The last one counts
 STOPPED = "stopped"  # when its launcher told it to stop
 
@@ -40,8 +42,8 @@ def add(folder: str, pid: int, what: str, value: float | None = None) -> bool:
 def read(folder: str, pid: int) -> tuple[int | None, float]:
     """The exit status if anyone saw it, and when the rank was told to stop, or 0."""
     try:
-        with open(path(folder, pid)) as file:
-            notes = [line.split() for line in file.read(1 << 16).split("\n")[:-1]]
+        lines = plain_files.read(path(folder, pid), 1 << 16).decode().split("\n")[:-1]
+        notes = [line.split() for line in lines]
         statuses = [int(value) for what, value in notes if what == STATUS]
         stops = [float(value) for what, value in notes if what == STOPPED]
     except (OSError, ValueError):

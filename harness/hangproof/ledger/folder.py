@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hangproof.ledger import records
+from hangproof.ledger import plain_files, records
 from hangproof.model.errors import UsageError
 
 REPORT = "report.json"
@@ -142,7 +142,7 @@ def write_text(path: Path, text: str) -> None:
 
 def _is_ours(report: Path) -> bool:
     try:
-        content = json.loads(report.read_bytes())
+        content = plain_files.read_json(report)
     except FileNotFoundError:
         return not report.is_symlink()  # another node has just taken it away
     except (OSError, ValueError):

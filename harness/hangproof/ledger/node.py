@@ -6,12 +6,11 @@ So another machine can read it over NFS, and needs no clock in common.
 
 from __future__ import annotations
 
-import json
 import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args, get_type_hints
 
-from hangproof.ledger import records
+from hangproof.ledger import plain_files, records
 from hangproof.ledger.folder import RunFolder
 from hangproof.ledger.records import decode_stack
 from hangproof.model.diagnosis import Ending
@@ -61,7 +60,7 @@ class NodeState:
         """None if the supervisor has written none."""
         path = folder.path / NODE
         try:
-            stored = json.loads(path.read_bytes())
+            stored = plain_files.read_json(path)
             if stored["format"] != records.FORMAT:
                 raise HangproofError(
                     f"{path} has format {stored['format']}; this hangproof reads {records.FORMAT}"

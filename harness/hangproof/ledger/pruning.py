@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import time
 from pathlib import Path
 
-from hangproof.ledger import records
+from hangproof.ledger import plain_files, records
 from hangproof.ledger.folder import RUN, RunFolder, is_our_page, runs_in
 
 KEPT_RUNS = 50
@@ -48,7 +47,7 @@ def _files_if_expired(folder: RunFolder, cutoff: float) -> list[os.DirEntry[str]
         return []
     if folder.page.exists() and not is_our_page(folder.page):
         return []
-    described = json.loads((folder.path / RUN).read_bytes())
+    described = plain_files.read_json(folder.path / RUN)
     if not isinstance(described, dict) or described.get("format") != records.FORMAT:
         return []
     return [file for file, _ in found]

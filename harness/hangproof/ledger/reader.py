@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hangproof.ledger import definitions, records, ring
+from hangproof.ledger import definitions, plain_files, records, ring
 from hangproof.ledger.records import ACCEPTED, CALLED, HELD, RECORD, RETURNED, WAITING
 from hangproof.ledger.ring import Record
 from hangproof.model.frames import Frame
@@ -200,10 +200,6 @@ class Reader:
 
     def _tail(self, suffix: str, offset: int) -> bytes:
         try:
-            with open(self.stem + suffix, "rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                return os.pread(
-                    file.fileno(), min(max(size - offset, 0), 2 * records.MAX_DEFINITION_BYTES), offset
-                )
+            return plain_files.read(self.stem + suffix, 2 * records.MAX_DEFINITION_BYTES, offset)
         except OSError:
             return b""

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hangproof.ledger import records
+from hangproof.ledger import plain_files, records
 
 MAX_WORLD_SIZE = 1 << 16
 _HEADER_BYTES = 4 << 20
@@ -40,10 +40,9 @@ Seating = dict[int, Seat]
 def read_seat(stem: str, folder: str) -> Seat | None:
     fields: dict[str, object] = {}
     try:
-        with open(stem + records.DEFINITIONS, "rb") as file:
-            for line in file.read(_HEADER_BYTES).split(b"\n")[:-1]:
-                if b'"kind": "process"' in line:
-                    fields.update(json.loads(line))
+        for line in plain_files.read(stem + records.DEFINITIONS, _HEADER_BYTES).split(b"\n")[:-1]:
+            if b'"kind": "process"' in line:
+                fields.update(json.loads(line))
         seat = Seat(stem, folder, **{name: fields[name] for name in Seat._fields[2:] if name in fields})  # type: ignore[arg-type]
     except (OSError, ValueError, TypeError, RecursionError):
         return None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hangproof.ledger import archive, records
+from hangproof.ledger import archive, plain_files, records
 from hangproof.ledger.census import Census
 from hangproof.ledger.folder import REPORT, RUN, SOURCES, RunFolder
 from hangproof.ledger.node import NODE, Fate, NodeState
@@ -109,6 +108,6 @@ def _check_format(folder: RunFolder) -> None:
 
 def _json_in(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes()) if path.is_file() else None
+        return plain_files.read_json(path)
     except (OSError, ValueError, RecursionError):
         return None
