@@ -53,6 +53,7 @@ class Scenario:
     provable: bool = True  # if not, the bug is reported at the stall limit
     alone: Literal["blocks", "aborts", "ends"] = "blocks"  # what it does without hangproof
     written_for: str = ">=1.9"  # the releases of Lightning whose API it uses
+    needs_torch: str = ""
     launches_itself: bool = False
 
     @property
@@ -78,6 +79,8 @@ class Scenario:
 
     def unfit_for(self, versions: Versions) -> str | None:
         lightning = versions.get("pytorch-lightning") or versions.get("lightning")
+        if "torch" in versions and not SpecifierSet(self.needs_torch).contains(versions["torch"], True):
+            return f"needs torch{self.needs_torch}"
         if not self.needs_lightning:
             return None
         if lightning is None:
@@ -160,8 +163,8 @@ SCENARIOS = (
     # Groups, messages, sharding and threads
     Scenario("groups_in_opposite_order", "different-collectives", _rank_zero_or_both),
     Scenario("send_before_recv", "unmatched-message", range),
-    Scenario("fsdp_rank_zero_eval", "extra-collective"),
-    Scenario("dtensor_rank_zero_print", "extra-collective"),
+    Scenario("fsdp_rank_zero_eval", "extra-collective", needs_torch=">=2.7"),
+    Scenario("dtensor_rank_zero_print", "extra-collective", needs_torch=">=2.5"),
     Scenario("dcp_save_rank_zero", "extra-collective"),
     Scenario("threads_share_group", "shared-group", range),
     # Waits outside collectives

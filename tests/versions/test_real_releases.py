@@ -64,3 +64,11 @@ def test_the_sigterm_broadcast_is_seen_to_come_in(project):
 def test_the_catalogue_expects_what_an_old_release_does(project):
     cells = matrix(project, "2.0.9", "-k", "checkpoint_save", "-k", "log_dir_rank", status=0)["cells"]
     assert [cell["outcome"] for cell in cells] == ["hang", "pass", "pass", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [("2.0.9", "monitor_stock_checkpoint"), ("1.2.3", "monitor_as_reported")]
+)
+def test_an_old_model_checkpoint_is_blamed_and_not_the_training_loop(project, release, name):
+    (cell,) = matrix(project, release, SCRIPTS / f"{name}.py", status=1)["cells"]
+    assert (cell["cause"], cell["culprit_ranks"]) == ("extra-collective", [1])

@@ -86,5 +86,5 @@ ADAPTER = Adapter(
         for method in ("fit", "validate", "test", "predict")
     ),
     one_rank_only=(r"/rank_zero\.py:wrapped_fn",),
-    step_loops=(_PACKAGE + "loops/",),
+    step_loops=(_PACKAGE + r"(loops/|trainer/training_loop\.py)",),  # the second before 1.4
 )

@@ -194,7 +194,9 @@ def _ran_out_of_steps(callers: Camp, others: Camp) -> bool:
     assert call is not None
     if call.forwards and others.forwards >= call.forwards:
         return False  # they began this step too
-    if not call.forwards and not paths.starts_iteration(callers.stack, callers.previous):
+    if not call.forwards and not paths.starts_iteration(
+        callers.history.sources, callers.stack, callers.previous
+    ):
         return False
     next_epoch = others.call is not None and others.call.epoch > call.epoch
     return next_epoch or paths.leaves_loop(

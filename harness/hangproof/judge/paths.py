@@ -92,8 +92,12 @@ def continues(sources: Sources, stack: Stack, previous: Stack, depth: int) -> bo
     return any(block.kind == "loop" for at in inner for block in sources.blocks(previous[at]))
 
 
-def starts_iteration(stack: Stack, previous: Stack) -> bool:
+def starts_iteration(sources: Sources, stack: Stack, previous: Stack) -> bool:
+    """Whether `stack` begins another step. A framework's search for a free file name is a loop, but no step."""
     depth, by_line = parting(stack, previous)
+    looping = [frame for frame in stack[: depth + 1] if any(b.kind == "loop" for b in sources.blocks(frame))]
+    if looping and not adapters.loops_over_steps(looping[-1]):
+        return False
     return stack[depth].line < previous[depth].line if by_line else depth == len(stack)
 
 
