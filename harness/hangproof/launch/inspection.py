@@ -28,7 +28,7 @@ def take_stacks(
     """Each process's threads, then the main threads of its descendants. Of `mute`, only the latter."""
     answers = _ask([pid for key, pid in pids.items() if key != mute], _ANSWER_SECONDS)
     found = {key: name_threads(answers.get(pid, [])) for key, pid in pids.items()}
-    if children:
+    if children and pids:
         families = processes.families(pids, processes.everything())
         others = {
             key: [p.pid for p in family if p.pid != pids[key] and can_answer(p.pid)][:_MAX_CHILDREN]

@@ -14,7 +14,7 @@ import pytest
 from _pytest.config import get_config
 
 from hangproof.model.errors import UsageError
-from hangproof.plugin import RANK_PLUGIN, measuring, relaunch
+from hangproof.plugin import RANK_PLUGIN, measuring, metadata, relaunch
 from hangproof.plugin.rank_hooks import RankPlugin
 from hangproof.plugin.request import Request
 from hangproof.rank import dumps
@@ -65,7 +65,8 @@ def run_test(request: Request, relaunched: bool = False) -> None:
         cleanup.callback(config._ensure_unconfigure)
         config.pluginmanager.register(rank_plugin, RANK_PLUGIN)
         config.pluginmanager.register(_Overrides())
-        config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
+        with metadata.remembered():
+            config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
         _override(config.option)
         config._do_configure()
         dumps.record_fatal_signals()  # pytest has just sent them to stderr

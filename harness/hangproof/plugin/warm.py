@@ -8,7 +8,7 @@ import sys
 
 from _pytest.config import get_config
 
-from hangproof.plugin import in_rank
+from hangproof.plugin import in_rank, metadata
 
 # Plugins whose imports have no effects, and whose asserts nobody needs rewritten.
 _PLUGINS = (
@@ -18,6 +18,8 @@ _PLUGINS = (
     "xdist.looponfail",
     "xdist.newhooks",
     "_hypothesis_pytestplugin",
+    "anyio.pytest_plugin",  # comes with httpx, and imports trio if that is there
+    "pdb",
 )
 
 _before = set(sys.modules)
@@ -25,7 +27,10 @@ for _name in _PLUGINS:
     with contextlib.suppress(ImportError):
         importlib.import_module(_name)
 for _name in set(sys.modules) - _before:
-    if _name.startswith(("pytest_", "xdist", "_hypothesis")):  # or pytest warns that it came too late
+    if _name.startswith(
+        ("pytest_", "xdist", "_hypothesis", "anyio")
+    ):  # or pytest warns that it came too late
         sys.modules[_name].__doc__ = f"{sys.modules[_name].__doc__}\nPYTEST_DONT_REWRITE"
 
+metadata.read_ahead()
 in_rank.blank_configs.append(get_config())
