@@ -157,6 +157,17 @@ def test_the_first_failure_is_blamed_and_not_the_ranks_that_it_took_down(watch, 
     assert [site.line for site in verdict.sites[:1]] == marked_lines(tmp_path / "job.py")
 
 
+def test_a_rank_whose_ledger_filled_the_disk_is_not_taken_for_dead(watch, tmp_path):
+    body = """
+    import resource
+    dist.barrier()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    dist.all_reduce(x)
+    """
+    verdict = watch(by_shell(write_job(tmp_path, body)))
+    assert (verdict.outcome, verdict.cause) == ("inconclusive", "missing-record"), verdict.report
+
+
 def test_a_rank_that_never_reaches_the_rendezvous(watch, tmp_path):
     stuck = "rank and __import__('threading').Event().wait()  # here"
     verdict = watch([sys.executable, spawned(tmp_path, "pass", before=stuck)], stall=3)

@@ -161,8 +161,8 @@ class RankLog:
 
     @property
     def vanished(self) -> bool:
-        """It ended without starting to exit, and nobody saw its status."""
-        return self.gone and self.exit_code is None and not self.exiting
+        """It ended without starting to exit, and nobody saw its status. With a gap, its exit may be unrecorded."""
+        return self.gone and self.exit_code is None and not self.exiting and not self.gap
 
     @property
     def died(self) -> bool:
