@@ -38,7 +38,9 @@ def compare(title: str, samples: Mapping[str, Sequence[float]], unit: str, digit
 
 
 def quietly(argv: Sequence[object], cwd: Path, **options: Any) -> None:
-    subprocess.run(list(map(str, argv)), cwd=cwd, check=True, capture_output=True, **options)
+    done = subprocess.run(list(map(str, argv)), cwd=cwd, capture_output=True, text=True, **options)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(done.args)} exited with {done.returncode}:\n{done.stderr[-3000:]}")
 
 
 def timed(argv: Sequence[object], cwd: Path) -> float:

@@ -24,3 +24,4 @@ for _ in itertools.count() if sys.argv[1] == "for ever" else range(110):
 if dist.get_rank() == 0:
     Path("samples").write_text(json.dumps(samples[10:]))
 dist.barrier()
+dist.destroy_process_group()

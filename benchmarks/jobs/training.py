@@ -13,3 +13,4 @@ for (batch,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch
 if dist.get_rank() == 0:
     torch.save(model.state_dict(), "last.pt")
 dist.barrier()
+dist.destroy_process_group()
