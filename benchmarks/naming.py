@@ -9,8 +9,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import hangproof
 from benchmarks.common import TORCHRUN
+from hangproof import flow
+from hangproof.model.job import Job, Limits, Script
 from hangproof_repros.catalogue import SCENARIOS, Scenario
 
 _LIMIT = 60
@@ -65,5 +66,6 @@ def _torch_shows(bug: Scenario, level: str, scratch: Path) -> bool:
 
 def _named(bug: Scenario, scratch: Path) -> bool:
     cwd = Path(tempfile.mkdtemp(dir=scratch))
-    verdict = hangproof.run(bug.script, cwd=cwd, out=cwd / "out", stall=bug.stall(False, "gloo"), check=False)
+    job = Job(Script(str(bug.script), ()), 2, limits=Limits(_LIMIT, bug.stall(False, "gloo")), cwd=cwd)
+    verdict = flow.run_job(job, echo=False).verdict
     return [(site.file, site.line) for site in verdict.sites[:1]] == [(str(bug.script), bug.line)]

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietly, spread
 
 LONG_CALLS = 2_000_000
+_WARM_TURNS, _TURNS = 2, 12
 _OURS = ("hangproof", "hangproof, compiled")
 
 
@@ -24,7 +29,7 @@ def _compile(scratch: Path) -> None:
     quietly([*HANGPROOF, "doctor", "--compile"], scratch, env=_with_cache(scratch))
 
 
-def _samples(scratch: Path, script: str, nproc: int, how: str) -> list[float]:
+def _launch(scratch: Path, script: str, nproc: int, how: str) -> tuple[list[str], dict[str, str]]:
     launcher = [*TORCHRUN, f"--nproc-per-node={nproc}"]
     launcher = [*HANGPROOF, "run", f"-n{nproc}"] if how in _OURS else launcher
     env = {
@@ -32,7 +37,12 @@ def _samples(scratch: Path, script: str, nproc: int, how: str) -> list[float]:
         "TORCH_DISTRIBUTED_DEBUG": "DETAIL" if how == "DETAIL" else "OFF",
         "HANGPROOF_COMPILED": str(int(how == "hangproof, compiled")),
     }
-    quietly([*launcher, JOBS / script, how], scratch, env=env)
+    return [*launcher, str(JOBS / script), how], env
+
+
+def _samples(scratch: Path, script: str, nproc: int, how: str) -> list[float]:
+    argv, env = _launch(scratch, script, nproc, how)
+    quietly(argv, scratch, env=env)
     samples: list[float] = json.loads((scratch / "samples").read_text())
     return samples
 
@@ -51,19 +61,57 @@ def recording_cost(scratch: Path) -> None:
 
 
 def training_step(scratch: Path) -> None:
-    """The median step of each of several alternating runs."""
+    """The machine's speed drifts by more than the target, so the jobs take turns, and each turn gives a ratio."""
     _compile(scratch)
-    medians: dict[str, list[float]] = {how: [] for how in ("torchrun", *_OURS)}
-    for _ in range(2 * ROUNDS):
-        for how, runs in medians.items():
-            runs.append(statistics.median(_samples(scratch, "steps.py", 2, how)))
-    compare("a DDP training step (target: x1.01)", medians, "ms")
+    times: dict[str, list[float]] = {how: [] for how in ("torchrun", *_OURS)}
+    for _ in range(2 * ROUNDS):  # two processes of one kind differ a little, too
+        with contextlib.ExitStack() as jobs:
+            takers = [(how, jobs.enter_context(_taking_turns(scratch, how))) for how in times]
+            for turn in range(_WARM_TURNS + _TURNS):
+                for how, take in takers[turn % 3 :] + takers[: turn % 3]:
+                    milliseconds = take()
+                    if turn >= _WARM_TURNS:
+                        times[how].append(milliseconds)
+    compare("a DDP training step", times, "ms")
+    for how in _OURS:
+        ratios = [ours / plain for ours, plain in zip(times[how], times["torchrun"], strict=True)]
+        by_launch = [statistics.median(ratios[at : at + _TURNS]) for at in range(0, len(ratios), _TURNS)]
+        print(
+            f"  {how:26} {spread(by_launch, 'times the neighbouring turn', 3)}; the target is 1.01",
+            flush=True,
+        )
+
+
+@contextlib.contextmanager
+def _taking_turns(scratch: Path, how: str) -> Iterator[Callable[[], float]]:
+    """The launcher runs only in its job's turn, so that no other job pays for it."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for name in ("go-0", "go-1", "done-0", "done-1"):
+        os.mkfifo(folder / name)
+    argv, env = _launch(scratch, "steps.py", 2, how)
+    with (
+        subprocess.Popen(argv, cwd=folder, env=env, stderr=subprocess.DEVNULL) as launcher,
+        contextlib.ExitStack() as pipes,
+    ):
+        pipes.callback(launcher.send_signal, signal.SIGCONT)
+        go = [pipes.enter_context(open(folder / f"go-{rank}", "w", buffering=1)) for rank in (0, 1)]
+        done = [pipes.enter_context(open(folder / f"done-{rank}")) for rank in (0, 1)]
+
+        def take() -> float:
+            launcher.send_signal(signal.SIGCONT)
+            for pipe in go:
+                pipe.write("\n")
+            milliseconds = statistics.mean(float(pipe.readline()) for pipe in done)
+            launcher.send_signal(signal.SIGSTOP)
+            return milliseconds
+
+        yield take
 
 
 def supervisor_cost(scratch: Path) -> None:
     """From the 12th second of that job on, when the supervisor has settled, in windows of 4 s."""
     for front in (["run"], ["watch", "--", *TORCHRUN, "--nproc-per-node=2"]):
-        argv = [*HANGPROOF, *front, str(JOBS / "steps.py"), "for ever"]
+        argv = [*HANGPROOF, *front, str(JOBS / "steps.py")]
         with subprocess.Popen(argv, cwd=scratch, stderr=subprocess.DEVNULL) as supervisor:
             time.sleep(12)
             shares = []

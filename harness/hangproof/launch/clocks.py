@@ -24,7 +24,7 @@ _LONGEST_GAP = 2.0
 
 def poll_seconds(age: float, last_round: float) -> float:
     """Look often while a job is young, as tests are. A costly round earns a longer rest."""
-    return max(0.02 if age < 10 else 0.05, min(last_round, 0.1))
+    return max(0.02 if age < 2 else 0.05, min(last_round, 0.1))
 
 
 class Stopwatch:
