@@ -71,4 +71,5 @@ def test_the_catalogue_expects_what_an_old_release_does(project):
 )
 def test_an_old_model_checkpoint_is_blamed_and_not_the_training_loop(project, release, name):
     (cell,) = matrix(project, release, SCRIPTS / f"{name}.py", status=1)["cells"]
-    assert (cell["cause"], cell["culprit_ranks"]) == ("extra-collective", [1])
+    assert cell["cause"] == "extra-collective"
+    assert cell["summary"].startswith("rank 1 called broadcast") and "in ModelCheckpoint" in cell["summary"]
