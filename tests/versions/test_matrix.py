@@ -77,6 +77,11 @@ def test_each_test_of_a_suite_has_a_row_and_only_a_regression_fails(project):
     }
 
 
+def test_selecting_no_test_is_no_answer(project):
+    done = command("matrix", "--with=toyloop==1.0", "--", "pytest", "-m", "multigpu", cwd=project)
+    assert (done.returncode, "pytest selected no test" in done.stdout) == (2, True), done.stdout
+
+
 def test_a_command_that_leaves_the_environment_is_no_pass(project):
     (project / "test_it.py").write_text("def test_nothing(): assert True\n")
     done = command(

@@ -23,6 +23,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
     file = os.environ.pop(sessions.VARIABLE, None)  # a pytest that a test starts is that test's business
     if (file or hasattr(config, "workerinput")) and not config.pluginmanager.has_plugin(RANK_PLUGIN):
+        if file:
+            sessions.append(file)
         outcomes.register(config)
         config.pluginmanager.register(_Teller(file))
 

@@ -26,6 +26,7 @@ from hangproof.versions.results import Result
 
 _LAUNCHER = str(Path(__file__).with_name("launcher.py"))
 _OLDEST_WORKER = (3, 10)
+_NO_TESTS = 5  # pytest's exit status
 
 
 class Interrupted(SystemExit):
@@ -93,6 +94,8 @@ def _command(
     watched = _watch(case, words, env, cwd, out)
     session = sessions.read(scratch)
     _check_used(environment, session.prefixes, watched.attempts)
+    if session.prefixes and not session.results and watched.status == _NO_TESTS:
+        raise Unavailable("cannot-run", "pytest selected no test")
     own = _result(as_json(watched.verdict), watched.attempts)
     failed = any(result.failed for result in session.results.values())
     if session.results and watched.status == int(failed) and own.kind != "hang":

@@ -26,10 +26,10 @@ def variables(folder: Path) -> dict[str, str]:
     return {VARIABLE: str(folder / _FILE), "PYTEST_PLUGINS": plugins}
 
 
-def append(file: str, name: str, result: Result) -> None:
-    """At once, as the session may be killed in its next test."""
+def append(file: str, name: str = "", result: Result | None = None) -> None:
+    """At once, as the session may be killed in its next test. Without a result, it says that pytest has run."""
     with open(file, "a") as lines:
-        lines.write(json.dumps([name, sys.prefix, dataclasses.asdict(result)]) + "\n")
+        lines.write(json.dumps([name, sys.prefix, result and dataclasses.asdict(result)]) + "\n")
 
 
 def read(folder: Path) -> Session:
@@ -37,7 +37,7 @@ def read(folder: Path) -> Session:
     with contextlib.suppress(FileNotFoundError):
         for line in (folder / _FILE).read_text().split("\n")[:-1]:
             name, prefix, result = json.loads(line)
-            note(session.results, name, Result(**result))
+            note(session.results, name, result and Result(**result))
             session.prefixes.add(prefix)
     return session
 
