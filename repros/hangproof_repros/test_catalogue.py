@@ -72,6 +72,7 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path, pytestconfig):
         env={"PYTHONHASHSEED": "random"},
         check=False,
     )
+    assert verdict.world_size == nproc
     assert_as_expected(scenario, verdict, fixed, tmp_path)
     assert not fixed or backend in verdict.backend.split(",")
 

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from hangproof_repros import catalogue
 from support import HANGPROOF, command, processes_in, write_job
 
 HANG = "if rank == 0:\n    dist.all_reduce(x)\ndist.barrier()\n"
@@ -184,7 +183,7 @@ def test_repros_prints_a_bug_beside_its_fix(tmp_path):
         "uneven-steps",
         "rank",
         "1",
-        str(catalogue.select("uneven_sampler")[0].line),
+        "52",
         "pass",
     ]
 
