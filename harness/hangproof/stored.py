@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hangproof.judge import waiting
 from hangproof.judge.attempts import is_provable
+from hangproof.judge.diagnose import name_gaps
 from hangproof.judge.explaining import name_call
 from hangproof.judge.referee import Referee
 from hangproof.judge.snapshots import diagnose_snapshots
@@ -97,16 +98,14 @@ def _last_waits(history: History) -> list[str]:
 def _judge_without_gaps(attempt: Attempt) -> list[str]:
     """Where the whole ledgers prove a mismatch among themselves, treat the others as missing."""
     history = attempt.history
-    gaps = {rank: log.gap for rank, log in history.ranks.items() if log.gap}
+    gaps = {rank for rank, log in history.ranks.items() if log.gap}
     found = Referee(history).mismatches() if gaps else []
-    if not found or any(not gaps.keys().isdisjoint((m.one.rank, m.other.rank)) for m in found):
+    if not found or any(not gaps.isdisjoint((m.one.rank, m.other.rank)) for m in found):
         return []
+    notes = name_gaps(history)
     for rank in gaps:
         salvage.replace_log(history, RankLog(rank, absent=True))
-    return [
-        f"{name_ranks(r for r in gaps if gaps[r] == gap)} could not be judged: {gap}"
-        for gap in dict.fromkeys(gaps.values())
-    ]
+    return notes
 
 
 def _nodes_in(path: Path) -> list[RunFolder]:

@@ -19,10 +19,7 @@ from hangproof.model.wording import count_of, name_ranks, name_signal
 def diagnose(referee: Referee, ending: Ending, backend: str | None = None) -> Diagnosis:
     """`backend` is the one that the job was asked to use."""
     history = referee.history
-    gaps = [
-        f"{name_ranks(rank for rank, log in history.ranks.items() if log.gap == gap)} could not be judged: {gap}"
-        for gap in dict.fromkeys(log.gap for log in history.ranks.values() if log.gap)
-    ]
+    gaps = name_gaps(history)
     found = _interrupted(history, ending) or _failed(referee, ending, not gaps) or _finished(referee, backend)
     found = replace(found, notes=(*found.notes, *watchdog.notes(history)))
     if history.absent and found.cause not in (Cause.MISSING_RECORD, Cause.RENDEZVOUS):
@@ -33,6 +30,13 @@ def diagnose(referee: Referee, ending: Ending, backend: str | None = None) -> Di
 def observed_backends(history: History) -> list[str]:
     used = {backend for log in history.ranks.values() for backend in log.used if backend}
     return sorted(used or {backend for log in history.ranks.values() for backend in log.formed})
+
+
+def name_gaps(history: History) -> list[str]:
+    return [
+        f"{name_ranks(rank for rank, log in history.ranks.items() if log.gap == gap)} could not be judged: {gap}"
+        for gap in dict.fromkeys(log.gap for log in history.ranks.values() if log.gap)
+    ]
 
 
 def _interrupted(history: History, ending: Ending) -> Diagnosis | None:

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -121,8 +122,8 @@ def prepare_out(out: Path) -> Path:
 def is_our_page(page: Path) -> bool:
     if page.is_symlink() or not page.is_file():
         return False
-    with contextlib.suppress(OSError), page.open("rb") as file:
-        return PAGE_MARK.encode() in file.read(512)
+    with contextlib.suppress(OSError):
+        return PAGE_MARK.encode() in plain_files.read(page, 512)
     return False
 
 
@@ -131,10 +132,16 @@ def write_json(path: Path, content: object) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
     """Readers see the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        partial.write_text(text, encoding="utf-8")
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -15,8 +15,7 @@ from hangproof.ledger.node import NODE, Fate, NodeState
 from hangproof.ledger.roster import Seat
 from hangproof.ledger.run import Attempt
 from hangproof.model.errors import HangproofError
-from hangproof.model.history import CallSite, History, RankLog
-from hangproof.model.operations import Raised
+from hangproof.model.history import History, RankLog
 
 
 def open_node(census: Census, folder: RunFolder, notes: list[str]) -> archive.Description:
@@ -44,7 +43,6 @@ def open_node(census: Census, folder: RunFolder, notes: list[str]) -> archive.De
 
 
 def read(attempt: Attempt, fate_of: Callable[[Seat], Fate]) -> None:
-    """A live reader trusts the types in a ledger. One from elsewhere has to be checked."""
     try:
         attempt.read(fate_of)
     except OverflowError:
@@ -53,11 +51,7 @@ def read(attempt: Attempt, fate_of: Callable[[Seat], Fate]) -> None:
         ) from None
     for rank, reader in attempt.readers.items():
         log = attempt.history.ranks[rank]
-        if not _is_well_formed(log):
-            replace_log(
-                attempt.history, RankLog(rank, gone=log.gone, exiting=True, gap="the ledger is damaged")
-            )
-        elif reader.position < (fate_of(attempt.seating[rank]).records or 0):
+        if reader.position < (fate_of(attempt.seating[rank]).records or 0):
             log.gap = log.gap or "the ledger is cut short"
 
 
@@ -66,21 +60,6 @@ def replace_log(history: History, log: RankLog) -> None:
     for slots in history.slots.values():
         for calls in slots.values():
             calls.pop(log.rank, None)
-
-
-def _is_well_formed(log: RankLog) -> bool:
-    calls = [*log.calls, *(wait.call for wait in log.waits.values())]
-    sites = [*(call.site for call in calls), *(firing.site for firing in log.firings)]
-    sites += filter(None, [log.stop_request])
-    if not all(isinstance(site, CallSite) for site in sites):
-        return False
-    raised = [log.failure, log.unwinding, log.thread_failure, *log.caught, *(call.handling for call in calls)]
-    if not all(isinstance(error, Raised | None) for error in raised):
-        return False
-    texts = [*log.formed, *(site.label for site in sites)]
-    texts += [text for error in raised if error for text in (error.type, error.message)]
-    texts += [text for call in calls for text in (call.op, call.operation.dtype, call.operation.reduce_op)]
-    return all(isinstance(text, str) for text in texts)
 
 
 def lacks_ledgers(census: Census) -> bool:

@@ -140,9 +140,9 @@ class ParentPlugin:
             report.duration += item.stash[_SECONDS]
         if item.config.getoption("capture", "no") != "no":
             report.sections += results.output()
-        results.failed |= report.failed
+        results.keeps_folder |= report.failed
         if report.when == "teardown":
-            if not results.failed:
+            if not results.keeps_folder:
                 shutil.rmtree(results.verdict.run_dir, ignore_errors=True)
             del item.stash[_RESULTS]
         return report

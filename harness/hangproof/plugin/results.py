@@ -33,7 +33,7 @@ class Results:
     expect: str | None
     reports: list[RankReport] = field(default_factory=list)
     warned: list[tuple[str, str, str, str, int]] = field(default_factory=list)
-    failed: bool = field(default_factory=pages.is_requested)  # the run folder is kept if so
+    keeps_folder: bool = field(default_factory=pages.is_requested)
 
     def load(self, config: pytest.Config, rank: int, file: Path) -> None:
         for message in _messages(file):

@@ -115,12 +115,9 @@ def _finish_gpu_work() -> None:
 
 def _flush_files() -> None:
     objects = gc.get_objects()
-    kinds = {
-        id(kind)
-        for kind in {id(type(item)): type(item) for item in objects}.values()
-        if issubclass(kind, io.IOBase)
-    }
-    files = [item for item in objects if id(type(item)) in kinds]
+    kinds = {id(type(item)): type(item) for item in objects}  # by id, as a class may be unhashable
+    of_files = {key for key, kind in kinds.items() if issubclass(kind, io.IOBase)}
+    files = [item for item in objects if id(type(item)) in of_files]
     # Text layers first: they write into the buffered ones.
     for file in sorted(
         [*files, sys.stdout, sys.stderr], key=lambda file: not isinstance(file, io.TextIOBase)

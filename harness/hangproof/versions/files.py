@@ -7,6 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
+from hangproof.ledger.folder import replacing
 from hangproof.model.errors import HangproofError, UsageError
 
 MAX_BYTES = 16 << 20
@@ -35,18 +36,13 @@ def _decode(data: bytes) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part."""
     target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with replacing(target) as partial:
             partial.write_text(text, encoding="utf-8", errors="backslashreplace")
             if target.exists():
                 shutil.copymode(target, partial)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         raise HangproofError(f"cannot write {path}: {(error.strerror or '').lower()}") from None
 

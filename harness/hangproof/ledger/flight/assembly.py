@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -23,17 +22,6 @@ class Record(NamedTuple):
     timeouts: dict[Call, float]
     notes: list[str]
     is_aligned: bool  # whether the calls that share a slot are sure to have been paired
-
-
-class _Members(tuple[int, ...]):
-    """A group is hashed several times for each call, and may have thousands of members."""
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(tuple(self))
-
-    def __hash__(self) -> int:
-        return self._hash
 
 
 _Key = tuple[str, str, tuple[int, ...]]  # name, backend, and the members if the dump has them
@@ -121,7 +109,7 @@ def _groups(
             callers.setdefault((name, backend, listed if rank in listed else ()), []).append(rank)
     groups: dict[int, dict[tuple[str, str], Group]] = {rank: {} for rank in entries}
     for (name, backend, listed), ranks in callers.items():
-        group = Group(name, _Members(listed or ranks), 1, backend)
+        group = Group(name, tuple(listed or ranks), 1, backend)
         for rank in ranks:
             groups[rank][name, backend] = group
     return groups

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hangproof.ledger import plain_files
 from hangproof.ledger.flight.dump import MAX_RANKS, Dump, Parser
 from hangproof.ledger.flight.plain_data import Unreadable
 from hangproof.model.errors import HangproofError, UsageError
@@ -80,8 +81,7 @@ def _family(file: Path) -> str:
 
 def _looks_like_one(file: Path) -> bool:
     try:
-        with file.open("rb") as stream:
-            sample = stream.read(_SAMPLE_BYTES)
+        sample = plain_files.read(file, _SAMPLE_BYTES)
     except OSError:
         return False
     is_data = sample.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"\x80", b"{"))
@@ -92,7 +92,6 @@ def _content(file: Path) -> bytes:
     try:
         if os.path.getsize(file) > MAX_FILE_BYTES:
             raise Unreadable(f"is larger than {MAX_FILE_BYTES >> 20} MiB")
-        with file.open("rb") as stream:
-            return stream.read(MAX_FILE_BYTES)
+        return plain_files.read(file, MAX_FILE_BYTES)
     except OSError as error:
         raise Unreadable(f"cannot be read: {error.strerror}") from None
