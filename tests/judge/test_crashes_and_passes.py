@@ -37,6 +37,11 @@ def test_a_rank_that_is_slow_to_exit_is_still_the_first_failure(run_job):
     assert verdict.summary == "rank 1 raised ZeroDivisionError: division by zero"
 
 
+def test_ranks_that_exit_from_one_line_with_different_statuses_are_told_apart(run_job):
+    verdict = run_job("dist.barrier()\nsys.exit(3 + rank)\n")
+    assert verdict.summary in ("rank 0 exited with status 3", "rank 1 exited with status 4")
+
+
 def test_a_killed_rank_is_named_while_its_peer_is_in_backward(run_job):
     verdict = run_job("""
         model = DDP(nn.Linear(4, 1))

@@ -9,8 +9,10 @@ from dataclasses import replace
 from hangproof import adapters
 from hangproof.judge import waiting
 from hangproof.judge.referee import Referee
+from hangproof.ledger import exits
 from hangproof.model.diagnosis import Ending
 from hangproof.model.history import RankLog
+from hangproof.model.operations import Raised
 
 
 def before_the_takedown(referee: Referee, ending: Ending, cut_off: bool) -> tuple[Referee, Ending]:
@@ -33,7 +35,9 @@ def before_the_takedown(referee: Referee, ending: Ending, cut_off: bool) -> tupl
 def _revived(log: RankLog) -> RankLog:
     failure = log.failure
     if failure and failure.time < log.stopped_at and not adapters.is_symptom(failure):
-        return replace(log, signals=())  # it had ended by itself, and was only slow to leave
+        # It had ended by itself, and was only slow to leave.
+        was_cut_short = failure.type == "SystemExit" and -(log.exit_code or 0) in exits.STOPS
+        return replace(log, signals=(), exit_code=_status_of(failure) if was_cut_short else log.exit_code)
     waits = log.waits or ({log.failed_wait.call.thread: log.failed_wait} if log.failed_wait else {})
     return replace(
         log,
@@ -45,3 +49,11 @@ def _revived(log: RankLog) -> RankLog:
         signals=(),
         waits=waits,
     )
+
+
+def _status_of(asked: Raised) -> int:
+    """What Python makes of a SystemExit's argument."""
+    try:
+        return int(asked.message) & 0xFF
+    except ValueError:
+        return int(asked.message not in ("", "None", "False"))

@@ -58,4 +58,7 @@ def _left_on_signal(log: RankLog) -> bool:
 
 
 def _manner(log: RankLog) -> object:
-    return (log.failure.type, innermost_user_frame(log.failure.stack)) if log.failure else log.exit_code
+    if log.failure is None:
+        return log.exit_code
+    status = log.exit_code if log.failure.type == "SystemExit" else None
+    return log.failure.type, innermost_user_frame(log.failure.stack), status

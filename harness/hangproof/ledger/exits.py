@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 import time
 
 from hangproof.ledger import plain_files
 
 STATUS = "status"  # its exit status, or minus a signal. The last one counts
 STOPPED = "stopped"  # when its launcher told it to stop
+STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL)  # how launchers do that
 
 
 @functools.lru_cache(maxsize=1)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -26,7 +25,6 @@ _RANK_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-_STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
 
 folder = ""
 _saw_a_rank_fail = False
@@ -92,6 +90,6 @@ def _reap(original: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, in
 def _signal(original: Callable[..., None], pid: int, number: int) -> None:
     """A rank that a launcher stops is not to blame. Lightning's launcher is rank 0, and stops itself too."""
     __tracebackhide__ = True
-    if number in _STOPS and (pid != os.getpid() or _saw_a_rank_fail):
+    if number in exits.STOPS and (pid != os.getpid() or _saw_a_rank_fail):
         exits.add(folder, pid, exits.STOPPED)
     original(pid, number)
