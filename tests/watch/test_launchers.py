@@ -157,6 +157,48 @@ def test_the_first_failure_is_blamed_and_not_the_ranks_that_it_took_down(watch, 
     assert [site.line for site in verdict.sites[:1]] == marked_lines(tmp_path / "job.py")
 
 
+LINGERS = """
+import atexit
+def linger():
+    open("ended", "w").close()
+    time.sleep(999)
+dist.barrier()
+if rank == 0:
+    atexit.register(linger)
+    sys.exit({status})
+while not os.path.exists("ended"):
+    time.sleep(0.01)
+{failure}
+"""
+
+
+@pytest.mark.parametrize(
+    ("status", "failure", "summary"),
+    [
+        (0, "__import__('atexit').register(os.abort)", "rank 1 died of SIGABRT"),
+        (3, "sys.exit(4)", "rank 0 exited with status 3"),
+    ],
+)
+def test_a_rank_that_is_stopped_as_it_exits_keeps_its_own_status(watch, tmp_path, status, failure, summary):
+    verdict = watch([sys.executable, spawned(tmp_path, LINGERS.format(status=status, failure=failure))])
+    assert verdict.summary == summary, verdict.report
+
+
+def test_a_correct_job_does_not_lose_the_race_between_gloo_and_pythons_exit(watch, tmp_path):
+    body = """
+    def last_call():
+        dist.all_reduce(torch.ones(4), async_op=True)
+        end = time.monotonic() + 0.5
+        while time.monotonic() < end:  # gloo's thread now waits for the GIL, to free the tensor
+            pass
+    sys.setswitchinterval(1000)
+    dist.barrier()
+    __import__("atexit").register(last_call)
+    """
+    verdict = watch([*TWO_RANKS, write_job(tmp_path, body)])
+    assert (verdict.outcome, verdict.exit_codes) == ("pass", [0, 0]), verdict.report
+
+
 def test_a_rank_whose_ledger_filled_the_disk_is_not_taken_for_dead(watch, tmp_path):
     body = """
     import resource
