@@ -96,10 +96,16 @@ class ForkServer:
             self.process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             if self.process.wait(timeout=15) != 0 and self.started:
-                marks = {mark.encode() for mark in (f"{_SERVER_ID}={self._id}", self.job_mark) if mark}
-                for process in processes.everything():
-                    if process.session in self.started or processes.was_started_with(process.pid, marks):
-                        processes.send(process.pid, signal.SIGKILL)
+                self._kill_orphans()
+
+    def _kill_orphans(self) -> None:
+        marks = {mark.encode() for mark in (f"{_SERVER_ID}={self._id}", self.job_mark) if mark}
+        table = processes.everything()
+        reused = self.exits.keys() & {process.pid for process in table}  # these are someone else's now
+        sessions = set(self.started) - reused
+        for process in table:
+            if process.session in sessions or processes.was_started_with(process.pid, marks):
+                processes.send(process.pid, signal.SIGKILL)
 
 
 _all: weakref.WeakSet[ForkServer] = weakref.WeakSet()
