@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 # The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-releases endurance lint bench install
+.PHONY: demo test test-exhaustive test-gpu test-releases endurance lint bench install
 
 demo: install
 	$(BIN)/hangproof repros --verbose log_dir_rank_zero
 
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not releases and not exhaustive"
+
+test-exhaustive: install
+	$(BIN)/pytest -n 2 -m exhaustive
 
 test-gpu: install
 	$(BIN)/hangproof doctor
@@ -35,7 +38,8 @@ bench: install
 
 install: $(VENV)/installed
 
+# Most of the installed files are never imported, so they are compiled on first use.
 $(VENV)/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PINS) --editable '.[lightning,dev]'
+	$(BIN)/pip install --quiet --no-compile $(PINS) --editable '.[lightning,dev]'
 	touch $@

@@ -1,7 +1,10 @@
 import os
 import signal
 
+import pytest
 from hypothesis import settings
+
+from hangproof_repros.catalogue import REPORTS
 
 pytest_plugins = ["pytester"]
 
@@ -15,3 +18,15 @@ for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
 # A shell's `&` makes a command ignore SIGINT, and the processes that the tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The catalogue's tests are installed, and run where this marker is unknown. So they get it here."""
+    for item in items:
+        if item.path.name == "test_without_hangproof.py" and not is_a_reported_hang(item):
+            item.add_marker("exhaustive")
+
+
+def is_a_reported_hang(item):
+    return item.originalname == "test_the_bug_blocks" and item.callspec.params["scenario"] in REPORTS

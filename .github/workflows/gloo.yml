@@ -36,6 +36,10 @@ jobs:
             scratch/**/.hangproof
 
   all:
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make test-exhaustive]
     runs-on: ubuntu-latest
     timeout-minutes: 30
     env:
@@ -45,11 +49,11 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: .ci/run
+      - run: ${{ matrix.command }}
       - uses: actions/upload-artifact@v4
         if: failure()
         with:
-          name: runs
+          name: runs-${{ strategy.job-index }}
           include-hidden-files: true
           path: |
             /tmp/tests/**/.hangproof
