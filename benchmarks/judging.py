@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 from benchmarks.common import HANGPROOF, compare
-from hangproof.ledger import archive, records
-from hangproof.ledger.folder import RunFolder
-from hangproof.ledger.node import Fate, NodeState
+from hangproof.ledger import records
 from hangproof.ledger.writer import Writer
 from hangproof.model.diagnosis import Ending
 from hangproof.model.frames import Frame
 from hangproof.model.operations import Group, Operation
+from hangproof.runs import metadata
+from hangproof.runs.folder import RunFolder
+from hangproof.runs.node import Fate, NodeState
 
 _CULPRIT = 7
 # A small process in between: a child's peak memory starts from its parent's, and we have imported torch.
@@ -60,7 +61,7 @@ def _generate(scratch: Path, ranks: int, collectives: int) -> Path:
         _record(ledger, group, collectives, rank == _CULPRIT)
         fates[f"rank-{rank}"] = Fate(ledger.length, signals=())
         ledger.close()
-        archive.shrink(stem)
+        metadata.shrink(stem)
     NodeState(fates, Ending("proof")).save(folder)
     return folder.path
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.common import TORCHRUN
-from hangproof import flow
 from hangproof.model.job import Job, Limits, Script
+from hangproof.session import live
 from hangproof_repros.catalogue import SCENARIOS, Scenario
 
 _LIMIT = 60
@@ -67,5 +67,5 @@ def _torch_shows(bug: Scenario, level: str, scratch: Path) -> bool:
 def _named(bug: Scenario, scratch: Path) -> bool:
     cwd = Path(tempfile.mkdtemp(dir=scratch))
     job = Job(Script(str(bug.script), ()), 2, limits=Limits(_LIMIT, bug.stall(False, "gloo")), cwd=cwd)
-    verdict = flow.run_job(job, echo=False).verdict
+    verdict = live.run(job, echo=False).verdict
     return [(site.file, site.line) for site in verdict.sites[:1]] == [(str(bug.script), bug.line)]

@@ -11,11 +11,11 @@ import struct
 import sys
 from pathlib import Path
 
-from hangproof import stored
-from hangproof.ledger.folder import RunFolder
 from hangproof.ledger.records import RECORD
 from hangproof.model.errors import HangproofError
-from hangproof.pages import Page
+from hangproof.runs.folder import RunFolder
+from hangproof.session import stored
+from hangproof.session.pages import Page
 from stored_runs import copy_of
 
 NUMBERS = [0, 1, 2, 3, -1, 7, 255, 65_535, 2**31 - 1, 2**32 - 1, 2**63 - 1, -(2**63)]

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from hangproof.ledger.sources import SourceStore
 from hangproof.model.frames import Frame
 from hangproof.model.history import Call, CallSite, History, RankLog, State, Wait
 from hangproof.model.operations import Group, Operation
+from hangproof.runs.sources import SourceStore
 
 
 def group_of(*members, name="0", backend="gloo"):

@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hangproof import flow
 from hangproof.launch.targets import FRAMEWORKS
 from hangproof.model.errors import JobFailed, UsageError
 from hangproof.model.faults import parse_all
@@ -20,14 +19,17 @@ from hangproof.model.job import (
     DEFAULT_BUDGET,
     DEFAULT_STALL,
     DEFAULT_TIMEOUT,
+    Command,
     Function,
     Job,
     Limits,
     Script,
-    WatchedJob,
     check_expect,
+    check_nproc,
+    check_seconds,
 )
 from hangproof.model.verdict import Verdict, meets
+from hangproof.session import live
 
 StrPath = str | os.PathLike[str]
 
@@ -56,8 +58,9 @@ def run(
     __tracebackhide__ = True
     check_expect(expect)
     job = describe_job(target, nproc, args, backend, start, env, cwd)
+    check_seconds("stall", stall)
     job = replace(job, limits=Limits(timeout, stall), faults=parse_all(faults, nproc))
-    return checked(flow.run_job(job, Path(out) if out else None, home=Path.cwd()), expect, check)
+    return checked(live.run(job, Path(out) if out else None, home=Path.cwd()), expect, check)
 
 
 def watch(
@@ -86,9 +89,17 @@ def watch(
     words = tuple(map(str, command))
     if any("\0" in word for word in words):
         raise UsageError(f"the command has a null character in it: {command!r}")
-    job = WatchedJob(words, backend, timeout, stall, env=_environment(env), cwd=Path.cwd() / (cwd or ""))
-    job = replace(job, faults=parse_all(faults), gpus=None if backend == "nccl" else 0)
-    result = flow.watch_job(job, Path(out) if out else None, home=Path.cwd(), echo=True, announce=_if_running)
+    job = Job(
+        Command(words),
+        None,
+        backend,
+        limits=Limits(timeout, stall),
+        env=_environment(env),
+        cwd=Path.cwd() / (cwd or ""),
+        faults=parse_all(faults),
+        gpus=None if backend == "nccl" else 0,
+    )
+    result = live.run(job, Path(out) if out else None, home=Path.cwd(), echo=True, announce=_if_running)
     return checked(result, expect, check)
 
 
@@ -134,17 +145,18 @@ def describe_job(
     env: Mapping[str, str] | None = None,
     cwd: StrPath | None = None,
 ) -> Job:
+    check_nproc(nproc)
     return Job(
         _target(target, args), nproc, backend, start, env=_environment(env), cwd=Path.cwd() / (cwd or "")
     )
 
 
 def _if_running(verdict: Verdict) -> None:
-    if flow.LEFT_RUNNING in verdict.notes:
+    if live.LEFT_RUNNING in verdict.notes:
         print(verdict.report, file=sys.stderr, flush=True)
 
 
-def checked(result: flow.Result, expect: str | None, check: bool) -> Verdict:
+def checked(result: live.Result, expect: str | None, check: bool) -> Verdict:
     __tracebackhide__ = True
     if result.signal:
         print(result.verdict.report, file=sys.stderr)

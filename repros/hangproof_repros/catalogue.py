@@ -13,8 +13,8 @@ from packaging.specifiers import SpecifierSet
 
 from hangproof import Verdict
 from hangproof.model.job import DEFAULT_STALL
-from hangproof.versions import baseline
-from hangproof.versions.results import Result, Versions, installed_versions
+from hangproof.upgrades import baseline
+from hangproof.upgrades.results import Result, Versions, installed_versions
 
 SCRIPTS = Path(__file__).parent / "scripts"
 RELEASES = Path(__file__).parent / "releases.json"  # what each script did on each release that was tried

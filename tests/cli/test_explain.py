@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hangproof import stored
-from hangproof.ledger.folder import RunFolder
 from hangproof.model.errors import HangproofError
 from hangproof.model.verdict import as_json
-from hangproof.pages import Page
+from hangproof.runs.folder import RunFolder
+from hangproof.session import stored
+from hangproof.session.pages import Page
 from stored_runs import STORED, WITHOUT_TORCH, copy_of
 from support import command, processes_in, report_in, started, wait_until, write_job
 

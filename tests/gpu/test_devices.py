@@ -6,9 +6,10 @@ import signal
 import pytest
 import torch
 
-from hangproof.launch import devices, preload
+from hangproof.launch import devices
 from hangproof.launch.leases import Lease
 from hangproof.model.errors import HangproofError
+from hangproof.rank.forkserver import preload
 
 INTERRUPTED = [signal.SIGINT]
 

@@ -55,7 +55,7 @@ def test_a_host_runs_a_whole_training_ahead_of_its_peer_and_spins_only_when_it_r
 def test_a_mismatch_never_completes_and_raises_nothing(run_queued):
     # Without a recorder nothing ends this job early. The first call shows that the two ranks can talk.
     verdict = run_queued("""
-        from hangproof.rank import attach
+        from hangproof.rank.startup import attach
         attach.close_ledger()
         dist.all_reduce(x)
         assert x[0].item() == 2

@@ -7,7 +7,7 @@ from hangproof.judge import waiting
 from hangproof.judge.diagnose import diagnose
 from hangproof.judge.referee import Referee
 from hangproof.model.diagnosis import Ending
-from hangproof.verdicts import conclude
+from hangproof.session.verdicts import conclude
 from histories import Player, block, call, group_of, leave, new_history
 
 

@@ -11,9 +11,10 @@ LAST_PID = "/proc/sys/kernel/ns_last_pid"
 
 REUSED_PID = f"""
 import os, pathlib, subprocess
-from hangproof.launch import pool, protocol
+from hangproof.launch import pool
+from hangproof.rank.forkserver import protocol
 
-server = pool.acquire((), os.environ, ".")
+server = pool.acquire(__import__("sys").executable, (), os.environ, ".")
 pool.wait_until_ready([server], [])
 ended = server.request(protocol.StartCommand(("true",), dict(os.environ), "."), [0, 1, 2]).pid
 while ended not in server.exits:

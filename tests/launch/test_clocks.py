@@ -1,5 +1,5 @@
 from hangproof.judge.referee import Referee
-from hangproof.launch.clocks import ProofClock, StallClock
+from hangproof.supervise.timers import ProofClock, StallClock
 from histories import block, call, group_of, new_history
 
 

@@ -1,6 +1,6 @@
 """A job that is suspended, or waits at a debugger's prompt, is no hang."""
 
-from hangproof.launch.clocks import Stopwatch
+from hangproof.supervise.timers import Stopwatch
 
 
 def test_time_in_suspension_is_not_counted():

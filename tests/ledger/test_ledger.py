@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hangproof.importers.faulthandler_dump import parse_dump
 from hangproof.ledger import records
 from hangproof.ledger.reader import Reader
-from hangproof.ledger.sources import SourceStore
-from hangproof.ledger.stacks import parse_dump
 from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame
 from hangproof.rank.recorder import Recorder
+from hangproof.runs.sources import SourceStore
 from histories import group_of, new_history
 
 PAIR = group_of(0, 1)

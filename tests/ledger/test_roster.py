@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangproof.ledger.roster import Seat, attempts, read_seat
 from hangproof.ledger.writer import Writer
+from hangproof.runs.identity import Seat, attempts, read_seat
 
 
 def seat(name, rank, size=2, folder="a", **facts):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from hangproof.ledger import pruning, setting
-from hangproof.ledger.folder import prepare_out
+from hangproof.runs import pruning, setting
+from hangproof.runs.folder import prepare_out
 from stored_runs import copy_of
 
 LAST_WEEK = time.time() - 7 * 24 * 3600

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hangproof.model.keyed_loops import Key, key_of_loop
-from hangproof.model.operands import operand_at
+from hangproof.source.keyed_loops import Key, key_of_loop
+from hangproof.source.operands import operand_at
 
 
 def line_of(source):

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hangproof.model.frames import frame_at
-from hangproof.model.source import blocks_around
 from hangproof.model.verdict import Cause
 from hangproof.model.wording import name_ranks
 from hangproof.report.text import printable
+from hangproof.source.blocks import blocks_around
 
 SOURCE = """\
 if outer:

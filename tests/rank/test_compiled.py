@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 import hangproof
-from hangproof.launch import protocol
 from hangproof.ledger import definitions, records
+from hangproof.rank.forkserver import protocol
 from support import marked_lines, write_job
 
-BUILD = protocol.python_calling("hangproof.rank.native.build", "main()")
+BUILD = protocol.python_calling("hangproof.rank.record.native.build", "main()")
 PRELUDE = """\
 import sys
 import torch, torch.distributed as dist

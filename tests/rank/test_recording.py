@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from hangproof.ledger.folder import RunFolder
-from hangproof.ledger.run import RunRecord
+from hangproof.runs.attempt import RunRecord
+from hangproof.runs.folder import RunFolder
 
 
 def calls_of(verdict, rank=0):

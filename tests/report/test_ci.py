@@ -87,10 +87,10 @@ def test_elsewhere_there_is_neither(summary, tmp_path, monkeypatch):
 
 def test_a_failure_that_another_was_raised_from(summary, pytester):
     pytester.makepyfile(f"""
-        import pathlib, hangproof.stored
+        import pathlib, hangproof.session.stored
 
         def test_it():
-            verdict = hangproof.stored.explain([pathlib.Path({str(STORED / "format-1")!r})])
+            verdict = hangproof.session.stored.explain([pathlib.Path({str(STORED / "format-1")!r})])
             raise RuntimeError("the sweep failed") from hangproof.JobFailed(verdict.report, verdict)
     """)
     [(_, properties, message)] = commands_in(pytester.runpytest_subprocess().stdout.str())

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hangproof import stored
-from hangproof.ledger.flight import files, plain_data
-from hangproof.ledger.folder import RunFolder
+from hangproof.importers.flight_recorder import files, plain_data
 from hangproof.model.errors import HangproofError
-from hangproof.pages import Page
+from hangproof.runs.folder import RunFolder
+from hangproof.session import stored
+from hangproof.session.pages import Page
 from stored_runs import WITHOUT_TORCH
 from support import report_in
 

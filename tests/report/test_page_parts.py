@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 import histories
 from hangproof.judge.referee import Referee
-from hangproof.ledger.folder import RunFolder
 from hangproof.model.diagnosis import Ending
 from hangproof.model.frames import Frame
 from hangproof.model.history import CallSite, State, ThreadStack
-from hangproof.pages import Page
 from hangproof.report.page import folding
-from hangproof.verdicts import conclude
+from hangproof.runs.folder import RunFolder
+from hangproof.session.pages import Page
+from hangproof.session.verdicts import conclude
 
 HANG = "dist.broadcast(x, src=rank)\n"
 REPEATS = st.lists(st.tuples(st.text("abc", min_size=1, max_size=4), st.integers(1, 5)), max_size=8).map(

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from hangproof.launch import watcher
+from hangproof.supervise import watcher
 from support import (
     HANGPROOF,
     TWO_RANKS,
@@ -167,7 +167,7 @@ def test_ranks_that_outlive_their_launch_script_are_still_judged(watch, tmp_path
 
 def test_where_the_recorder_cannot_attach_there_are_still_stacks(watch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import hangproof.rank.attach\nhangproof.rank.attach._OLDEST_TORCH = (99, 0)\n"
+        "import hangproof.rank.startup.attach\nhangproof.rank.startup.attach._OLDEST_TORCH = (99, 0)\n"
     )
     script = write_job(tmp_path, "dist.broadcast(x, src=rank)\n")
     verdict = watch(by_shell(script), stall=2, env={"PYTHONPATH": str(tmp_path)})

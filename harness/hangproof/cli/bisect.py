@@ -11,19 +11,19 @@ from packaging.version import Version
 
 from hangproof.cli import releases
 from hangproof.cli.options import add_target
-from hangproof.ledger.folder import REPORT, prepare_out
 from hangproof.model.errors import HangproofError, UsageError
 from hangproof.model.verdict import REPORT_FORMAT
 from hangproof.model.wording import count_of, join_words
 from hangproof.report.text import printable
-from hangproof.versions import bisection, choices, files, installer, running, table
-from hangproof.versions.environments import Unavailable
-from hangproof.versions.matrix import Runner
-from hangproof.versions.results import SKIPPED, UNAVAILABLE, Result
+from hangproof.runs.folder import REPORT, prepare_out
+from hangproof.upgrades import bisection, choices, files, installer, running, table
+from hangproof.upgrades.environments import Unavailable
+from hangproof.upgrades.matrix import Runner
+from hangproof.upgrades.results import SKIPPED, UNAVAILABLE, Result
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
-    from hangproof.versions.building import Builder
+    from hangproof.upgrades.building import Builder
 
 
 def add_parser(commands: Commands) -> None:

@@ -17,14 +17,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from hangproof import flow
-from hangproof.launch import devices, environment, protocol
+from hangproof.launch import devices, environment
 from hangproof.launch.devices import Inventory
-from hangproof.ledger.folder import RUN
 from hangproof.model.errors import HangproofError
 from hangproof.model.job import Job, Limits, Module
 from hangproof.model.verdict import Outcome, Verdict
 from hangproof.model.wording import count_of
+from hangproof.rank.forkserver import protocol
+from hangproof.runs.folder import RUN
+from hangproof.session import live
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
@@ -68,7 +69,7 @@ def doctor(options: argparse.Namespace) -> int:
     limits = Limits(options.timeout, options.timeout)
     if (
         options.compile
-        and subprocess.run(protocol.python_calling("hangproof.rank.native.build", "main()")).returncode
+        and subprocess.run(protocol.python_calling("hangproof.rank.record.native.build", "main()")).returncode
     ):
         return 2
     found = devices.ask_torch(environment.outside_any_watch({}))
@@ -106,7 +107,7 @@ def examine(check: Check) -> bool:
 
 
 def _run(job: Job) -> Verdict:
-    result = flow.run_job(job, job.cwd / "runs", echo=False, reused=False)
+    result = live.run(job, job.cwd / "runs", echo=False, reused=False)
     if result.signal:
         raise KeyboardInterrupt if result.signal == signal.SIGINT else SystemExit(128 + result.signal)
     return result.verdict

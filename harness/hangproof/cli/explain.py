@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hangproof import flow, stored
 from hangproof.cli.run import exit_status, tell_ci
-from hangproof.ledger.folder import RunFolder, is_our_page, prepare_out
 from hangproof.model.errors import HangproofError, UsageError
 from hangproof.model.verdict import Outcome, Verdict, as_json
-from hangproof.pages import Page
 from hangproof.report import terminal
+from hangproof.runs.folder import RunFolder, is_our_page, prepare_out
+from hangproof.session import live, stored
+from hangproof.session.pages import Page
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
@@ -63,7 +63,7 @@ def _explain(options: argparse.Namespace) -> int:
     finally:
         terminal.show(verdict.report + hint, sys.stdout)
     tell_ci(verdict)
-    return exit_status(flow.Result(verdict, 0))
+    return exit_status(live.Result(verdict, 0))
 
 
 def _write(verdict: Verdict, out: RunFolder, page: Page) -> None:

@@ -13,7 +13,7 @@ from hangproof.cli import run
 from hangproof.cli.options import add_faults, add_html, add_launch_options, add_out, add_target
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
-from hangproof.model.job import DEFAULT_BUDGET, Job, WatchedJob
+from hangproof.model.job import DEFAULT_BUDGET, Command, Job
 from hangproof.report.text import printable
 
 if TYPE_CHECKING:
@@ -75,12 +75,12 @@ def hunt(options: argparse.Namespace) -> int:
     return run.exit_status(result)
 
 
-def _job(options: argparse.Namespace) -> Job | WatchedJob:
+def _job(options: argparse.Namespace) -> Job:
     if options.script[:1] != ["--"] or options.module:
         return run.job_of(options)
     if not options.script[1:]:
         raise UsageError("name a command after `--`, or a script without it")
-    return WatchedJob(tuple(options.script[1:]), options.backend, faults=parse_all(options.faults))
+    return Job(Command(tuple(options.script[1:])), None, options.backend, faults=parse_all(options.faults))
 
 
 def _say(line: str) -> None:

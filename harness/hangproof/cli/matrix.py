@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from hangproof.cli import releases, repros
 from hangproof.cli.options import add_target
 from hangproof.model.errors import UsageError
-from hangproof.versions import baseline, choices, environments, files, running, table
-from hangproof.versions.cases import Case
-from hangproof.versions.matrix import Matrix, Reference, Runner
-from hangproof.versions.results import Versions
+from hangproof.upgrades import baseline, choices, environments, files, running, table
+from hangproof.upgrades.cases import Case
+from hangproof.upgrades.matrix import Matrix, Reference, Runner
+from hangproof.upgrades.results import Versions
 from hangproof_repros import catalogue
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hangproof import flow
 from hangproof.cli.options import add_faults, add_launch_options
 from hangproof.model.errors import UsageError
 from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Module, check_nproc
 from hangproof.report.text import printable
-from hangproof.versions import building, environments, pins
-from hangproof.versions.cases import Case
+from hangproof.session import live
+from hangproof.upgrades import building, environments, pins
+from hangproof.upgrades.cases import Case
 
 TARGET = "SCRIPT [ARGS...] | -m MODULE [ARGS...] | -- COMMAND..."
 HOME = Path(".hangproof")
@@ -65,7 +65,7 @@ def check(case: Case) -> None:
     if case.kind == "command":
         case.watched(case.words, {}, Path.cwd())  # its program may be only in the other environments
     elif not isinstance((job := case.job(Path.cwd())).target, Module):  # so may a module
-        flow.check(job)
+        live.check(job)
 
 
 def with_options(options: argparse.Namespace, kind: str, words: list[str]) -> Case:

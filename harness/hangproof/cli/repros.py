@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hangproof import flow
 from hangproof.cli.options import add_launch_options, add_limits
-from hangproof.ledger.folder import prepare_out
 from hangproof.model.errors import UsageError
 from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits, Script
 from hangproof.model.verdict import Verdict
 from hangproof.model.wording import count_of, name_ranks
+from hangproof.runs.folder import prepare_out
+from hangproof.session import live
 from hangproof_repros import catalogue
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def repros(options: argparse.Namespace) -> int:
         raise UsageError("the scenarios need at least 2 ranks")
     if all(scenario.unavailable() for scenario in scenarios):
         raise UsageError(f"{scenarios[0].name} {scenarios[0].unavailable()}")
-    flow.check(_job(scenarios[0], options, Path.cwd(), fixed=False))
+    live.check(_job(scenarios[0], options, Path.cwd(), fixed=False))
     if options.out:
         prepare_out(options.out / scenarios[0].name / "bug")
     header = _row("scenario", "bug", "cause", "culprit", "line", "fix")
@@ -86,10 +86,10 @@ def _job(scenario: catalogue.Scenario, options: argparse.Namespace, cwd: Path, f
     return Job(script, options.nproc, options.backend or "gloo", options.start, limits, cwd=cwd)
 
 
-def _run(scenario: catalogue.Scenario, options: argparse.Namespace, fixed: bool) -> flow.Result:
+def _run(scenario: catalogue.Scenario, options: argparse.Namespace, fixed: bool) -> live.Result:
     out = options.out and options.out / scenario.name / ("fix" if fixed else "bug")
     with tempfile.TemporaryDirectory(prefix="hangproof-repro-") as scratch:
-        result = flow.run_job(_job(scenario, options, Path(scratch), fixed), out, home=Path.cwd(), echo=False)
+        result = live.run(_job(scenario, options, Path(scratch), fixed), out, home=Path.cwd(), echo=False)
     if options.verbose:
         script = (
             os.path.relpath(scenario.script)

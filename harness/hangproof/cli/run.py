@@ -10,7 +10,6 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from hangproof import flow
 from hangproof.cli.options import add_faults, add_html, add_launch_options, add_limits, add_target
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
@@ -18,6 +17,7 @@ from hangproof.model.job import DEFAULT_STALL, Job, Limits, Module, Script
 from hangproof.model.verdict import Outcome, Verdict
 from hangproof.report import terminal
 from hangproof.report.github import Actions, Brief
+from hangproof.session import live
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
@@ -40,7 +40,7 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     job = job_of(options)
-    return exit_status(flow.run_job(job, options.out, reused=False, announce=announce, html=options.html))
+    return exit_status(live.run(job, options.out, reused=False, announce=announce, html=options.html))
 
 
 def job_of(options: argparse.Namespace) -> Job:
@@ -53,7 +53,7 @@ def announce(verdict: Verdict) -> None:
     """On stderr, as stdout is the job's."""
     with contextlib.suppress(OSError):
         terminal.show(f"\n{verdict.report}", sys.stderr)
-    if flow.LEFT_RUNNING not in verdict.notes:  # it may yet pass
+    if live.LEFT_RUNNING not in verdict.notes:  # it may yet pass
         tell_ci(verdict)
 
 
@@ -64,7 +64,7 @@ def tell_ci(verdict: Verdict) -> None:
     actions.summarise(brief)
 
 
-def exit_status(result: flow.Result) -> int:
+def exit_status(result: live.Result) -> int:
     outcome = result.verdict.outcome
     if result.signal or outcome == Outcome.INTERRUPTED:
         return 128 + (result.signal or result.rank_signal or signal.SIGINT)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from hangproof import flow
 from hangproof.cli.options import add_backend, add_faults, add_html, add_out
 from hangproof.cli.run import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
-from hangproof.model.job import DEFAULT_STALL, WatchedJob
+from hangproof.model.job import DEFAULT_STALL, Command, Job, Limits
 from hangproof.model.verdict import Cause, Outcome
+from hangproof.session import live
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
@@ -50,15 +50,15 @@ def watch(options: argparse.Namespace) -> int:
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise UsageError("name a command, as in `hangproof watch -- torchrun --nproc-per-node 2 train.py`")
-    job = WatchedJob(
-        tuple(words),
+    job = Job(
+        Command(tuple(words)),
+        None,
         options.backend,
-        options.timeout,
-        options.stall,
-        options.report_only,
+        limits=Limits(options.timeout, options.stall),
+        report_only=options.report_only,
         faults=parse_all(options.faults),
     )
-    result = flow.watch_job(job, options.out, announce=announce, stands_for_command=True, html=options.html)
+    result = live.run(job, options.out, echo=None, announce=announce, forward_signals=True, html=options.html)
     verdict, status = result.verdict, result.status
     if result.signal or status is None or verdict.outcome in (Outcome.HANG, Outcome.DESYNC):
         return exit_status(result)

@@ -9,12 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hangproof import flow
 from hangproof.hunting import candidates, summary
 from hangproof.hunting.memory import Memory
 from hangproof.hunting.search import Coverage, Search
 from hangproof.hunting.trials import Interrupted, Trials, trials_of
-from hangproof.ledger.folder import RunFolder
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
 from hangproof.model.job import (
@@ -23,11 +21,12 @@ from hangproof.model.job import (
     DEFAULT_TIMEOUT,
     Job,
     Limits,
-    WatchedJob,
     check_seconds,
 )
 from hangproof.model.verdict import Outcome, Verdict, as_json
 from hangproof.model.wording import count_of
+from hangproof.runs.folder import RunFolder
+from hangproof.session import live
 
 
 @dataclass(frozen=True)
@@ -55,12 +54,12 @@ def check_kinds(kinds: object) -> None:
 
 
 def hunt(
-    job: Job | WatchedJob,
+    job: Job,
     plan: Plan,
     out: Path | None,
     home: Path,
     say: Callable[[str], None] = lambda _: None,
-) -> flow.Result:
+) -> live.Result:
     """The job's own faults are tried first, together."""
     seed = random.SystemRandom().randrange(10**6) if plan.seed is None else plan.seed
     with trials_of(job, seed) as trials:
@@ -74,14 +73,14 @@ def hunt(
 
 
 def _hunt(
-    job: Job | WatchedJob,
+    job: Job,
     plan: Plan,
     trials: Trials,
     seed: int,
     out: Path | None,
     home: Path,
     say: Callable[[str], None],
-) -> flow.Result:
+) -> live.Result:
     started = time.monotonic()
     say(f"hunting for {plan.budget:g} s with --seed {seed}; first a run with no fault")
     clean = trials.run([], Limits(plan.timeout or DEFAULT_TIMEOUT, plan.stall or DEFAULT_STALL), out, home)
@@ -135,10 +134,10 @@ def _hunt(
     return _publish(replace(verdict, report="\n\n".join(filter(None, parts))), facts, out)
 
 
-def _publish(verdict: Verdict, facts: dict[str, object], out: Path | None) -> flow.Result:
-    with flow.kept_if_possible():
+def _publish(verdict: Verdict, facts: dict[str, object], out: Path | None) -> live.Result:
+    with live.kept_if_possible():
         folder = RunFolder(Path(verdict.run_dir), out and out.absolute())
         folder.write_report({**as_json(verdict), "hunt": facts})
         # A later run, which confirmed nothing, may have left its page in `out`.
         folder.write_page(folder.page.read_text("utf-8") if folder.page.exists() else None)
-    return flow.Result(verdict, 0)
+    return live.Result(verdict, 0)

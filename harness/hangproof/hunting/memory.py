@@ -7,20 +7,21 @@ import hashlib
 import json
 from pathlib import Path
 
-from hangproof.ledger.folder import write_json
 from hangproof.model import faults
 from hangproof.model.errors import UsageError
-from hangproof.model.job import Function, Job, WatchedJob
+from hangproof.model.job import Command, Function, Job
+from hangproof.runs.folder import write_json
 
 FORMAT = 1
 _KEPT = 20
 
 
 class Memory:
-    def __init__(self, job: Job | WatchedJob, home: Path) -> None:
+    def __init__(self, job: Job, home: Path) -> None:
         target = job.target
-        name = (target.module, target.qualname) if isinstance(target, Function) else target
-        key = hashlib.sha256(ascii((name, getattr(job, "nproc", 0))).encode()).hexdigest()[:16]
+        name: object = (target.module, target.qualname) if isinstance(target, Function) else target
+        name = target.words if isinstance(target, Command) else name
+        key = hashlib.sha256(ascii((name, job.nproc or 0)).encode()).hexdigest()[:16]
         self._file = home / ".hangproof" / "hunts" / f"{key}.json"
 
     def recall(self) -> list[list[str]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from hangproof.hunting.candidates import DISTURBANCES, Target
 from hangproof.hunting.search import Coverage, Finding
-from hangproof.model.job import DEFAULT_STALL, Function, Job, Limits, Module, Script, WatchedJob
+from hangproof.model.job import DEFAULT_STALL, Command, Function, Job, Limits, Module, Script
 from hangproof.model.verdict import Outcome
 from hangproof.model.wording import count_of, join_words
 
@@ -16,12 +16,12 @@ _LISTED = 5
 _NEEDS = {"disk-full": "checkpoint write", "short-data": "DataLoader", "terminate": "optimizer step"}
 
 
-def replay(job: Job | WatchedJob, finding: Finding, limits: Limits) -> list[str]:
+def replay(job: Job, finding: Finding, limits: Limits) -> list[str]:
     lines = [f"Replay it:\n  {command}"] if (command := replay_command(job, finding, limits)) else []
     return [*lines, f"Keep it as a test:\n{_test(job, finding, limits)}"]
 
 
-def replay_command(job: Job | WatchedJob, finding: Finding, limits: Limits) -> str:
+def replay_command(job: Job, finding: Finding, limits: Limits) -> str:
     target = job.target
     if isinstance(target, Function):
         return ""
@@ -29,9 +29,8 @@ def replay_command(job: Job | WatchedJob, finding: Finding, limits: Limits) -> s
         word for name, value in _options(job, finding, limits).items() for word in (f"--{name}", str(value))
     ]
     options += [word for spec in finding.specs for word in ("--fault", spec)]
-    if isinstance(target, tuple):
-        return shlex.join(["hangproof", "watch", *options, "--", *target])
-    assert isinstance(job, Job)
+    if isinstance(target, Command):
+        return shlex.join(["hangproof", "watch", *options, "--", *target.words])
     program = ["-m", target.name] if isinstance(target, Module) else [target.path]
     return shlex.join(["hangproof", "run", "-n", str(job.nproc), *options, *program, *target.args])
 
@@ -52,7 +51,7 @@ def covered(coverage: Coverage, kinds: list[str]) -> list[str]:
     return lines
 
 
-def apart(job: Job | WatchedJob, coverage: Coverage, limits: Limits) -> list[str]:
+def apart(job: Job, coverage: Coverage, limits: Limits) -> list[str]:
     lines = []
     for kind, finding in coverage.apart.items():
         lines.append(
@@ -78,17 +77,17 @@ def _name(target: Target) -> str:
     return f"{target.kind} at {target.place.point} ({target.place.where})"
 
 
-def _options(job: Job | WatchedJob, finding: Finding, limits: Limits) -> dict[str, object]:
-    options: dict[str, object] = {"backend": job.backend, "start": getattr(job, "start", None)}
+def _options(job: Job, finding: Finding, limits: Limits) -> dict[str, object]:
+    options: dict[str, object] = {"backend": job.backend, "start": job.start}
     if finding.verdict.outcome == Outcome.TIMEOUT:
         options["timeout"] = limits.timeout
-    elif not finding.verdict.certain and (limits.stall != DEFAULT_STALL or isinstance(job, WatchedJob)):
+    elif not finding.verdict.certain and (limits.stall != DEFAULT_STALL or job.is_watched):
         options["stall"] = limits.stall
     return {name: value for name, value in options.items() if value}
 
 
-def _test(job: Job | WatchedJob, finding: Finding, limits: Limits) -> str:
-    target, nproc = job.target, getattr(job, "nproc", 0)
+def _test(job: Job, finding: Finding, limits: Limits) -> str:
+    target, nproc = job.target, job.nproc
     if isinstance(target, Script):
         call = f"run({target.path!r}, {nproc}" + (f", args={list(target.args)!r}" if target.args else "")
     elif isinstance(target, Function):
@@ -97,7 +96,7 @@ def _test(job: Job | WatchedJob, finding: Finding, limits: Limits) -> str:
         launch = ["torchrun", "--standalone", f"--nproc-per-node={nproc}", "-m", target.name, *target.args]
         call = f"watch({launch!r}"
     else:
-        call = f"watch({list(target)!r}"
+        call = f"watch({list(target.words)!r}"
     options = _options(job, finding, limits)
     given = "".join(
         f", {name}={value!r}" for name, value in options.items() if name != "start" or "run(" in call

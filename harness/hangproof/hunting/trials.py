@@ -10,20 +10,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hangproof import flow
 from hangproof.launch.environment import HASH_SEEDS
 from hangproof.model import faults
-from hangproof.model.job import Job, Limits, WatchedJob
+from hangproof.model.job import Job, Limits
 from hangproof.rank.watched import OVERLAY
+from hangproof.session import live
 
 
 class Interrupted(BaseException):
-    def __init__(self, result: flow.Result) -> None:
+    def __init__(self, result: live.Result) -> None:
         self.result = result
 
 
 class Trials:
-    def __init__(self, job: Job | WatchedJob, scratch: Path, seed: int) -> None:
+    def __init__(self, job: Job, scratch: Path, seed: int) -> None:
         self.count = 0
         self.html: bool | None = None  # for the runs that are kept
         self._scratch = scratch
@@ -33,14 +33,14 @@ class Trials:
             "TORCHINDUCTOR_CACHE_DIR": str(scratch / "compiled"),  # outlives the trials
             faults.VARIABLE: "[]",
         }
-        if isinstance(job, Job):
+        if job.nproc:
             chance = random.Random(seed)
             env[HASH_SEEDS] = ",".join(str(chance.randrange(1, 2**32)) for _ in range(job.nproc))
         self._job = replace(job, env={**env, **job.env})
 
     def run(
         self, specs: Sequence[str], limits: Limits, out: Path | None = None, home: Path | None = None
-    ) -> flow.Result:
+    ) -> live.Result:
         """The run is kept only if `home` is given."""
         for name in ("upper", "hidden", "tmp", "runs"):
             shutil.rmtree(self._scratch / name, ignore_errors=True)
@@ -48,19 +48,15 @@ class Trials:
         self.count += 1
         job, out = self._job, out if home else self._scratch / "runs"
         html = self.html if home else False
-        if isinstance(job, Job):
-            job = replace(job, limits=limits, faults=faults.parse_all(specs))
-            result = flow.run_job(job, out, home=home, echo=False, html=html)
-        else:
-            job = replace(job, timeout=limits.timeout, stall=limits.stall, faults=faults.parse_all(specs))
-            result = flow.watch_job(job, out, home=home, echo=False, html=html)
+        job = replace(job, limits=limits, faults=faults.parse_all(specs))
+        result = live.run(job, out, home=home, echo=False, html=html)
         if result.signal:
             raise Interrupted(result)
         return result
 
 
 @contextlib.contextmanager
-def trials_of(job: Job | WatchedJob, seed: int) -> Iterator[Trials]:
-    flow.check(job)
+def trials_of(job: Job, seed: int) -> Iterator[Trials]:
+    live.check(job)
     with tempfile.TemporaryDirectory(prefix="hunt-", ignore_cleanup_errors=True) as scratch:
         yield Trials(job, Path(scratch).resolve(), seed)

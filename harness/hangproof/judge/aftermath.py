@@ -6,7 +6,7 @@ import copy
 import signal
 from dataclasses import replace
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge import waiting
 from hangproof.judge.referee import Referee
 from hangproof.ledger import exits
@@ -19,7 +19,7 @@ def before_the_takedown(referee: Referee, ending: Ending, cut_off: bool) -> tupl
     """`cut_off` says that hangproof ended one node's ranks, so that those of the others lost their peers."""
     logs = referee.history.ranks
     stopped = [log for log in logs.values() if log.stopped_at]
-    lost = [log for log in logs.values() if cut_off and log.failure and adapters.is_lost_peer(log.failure)]
+    lost = [log for log in logs.values() if cut_off and log.failure and frameworks.is_lost_peer(log.failure)]
     others_failed = any(waiting.has_failed(log) for log in logs.values() if not log.stopped_at)
     if stopped and not others_failed and ending.status == 0:
         changed = {log.rank: replace(_revived(log), gone=True, exit_code=0) for log in stopped}
@@ -34,7 +34,7 @@ def before_the_takedown(referee: Referee, ending: Ending, cut_off: bool) -> tupl
 
 def _revived(log: RankLog) -> RankLog:
     failure = log.failure
-    if failure and failure.time < log.stopped_at and not adapters.is_symptom(failure):
+    if failure and failure.time < log.stopped_at and not frameworks.is_symptom(failure):
         # It had ended by itself, and was only slow to leave.
         was_cut_short = failure.type == "SystemExit" and -(log.exit_code or 0) in exits.STOPS
         return replace(log, signals=(), exit_code=_status_of(failure) if was_cut_short else log.exit_code)

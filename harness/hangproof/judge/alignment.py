@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge import paths
 from hangproof.judge.matching import difference
 from hangproof.model.history import Call, History
@@ -46,8 +46,8 @@ def first_divergence(sources: Sources, a: Sequence[Call], b: Sequence[Call], sto
             pair = frozenset((a[at].site.identity, b[at].site.identity))
             if (
                 pair in harmless
-                or adapters.stands_in(a[at].site.stack)
-                or adapters.stands_in(b[at].site.stack)
+                or frameworks.stands_in(a[at].site.stack)
+                or frameworks.stands_in(b[at].site.stack)
             ):
                 continue
             if (_is_stray(a, b, at, sites_b) or _is_stray(b, a, at, sites_a)) and not paths.are_alternatives(
@@ -128,7 +128,7 @@ def first_silent_swap(sources: Sources, a: Sequence[Call], b: Sequence[Call], le
 
 
 def _carry_different_things(one: Call, other: Call) -> bool:
-    named = all(call.site.label and adapters.needs_same_label(call.site.stack) for call in (one, other))
+    named = all(call.site.label and frameworks.needs_same_label(call.site.stack) for call in (one, other))
     return named and one.site.label != other.site.label
 
 
@@ -177,7 +177,7 @@ def _purpose(call: Call) -> Hashable:
 def _take_turns(sources: Sources, a: list[Call], b: list[Call]) -> bool:
     """Each rank visits both of two conditional lines, as when the role of the root goes round."""
     one, other = a[0].site.stack, b[0].site.stack
-    if adapters.stands_in(one) or adapters.stands_in(other):
+    if frameworks.stands_in(one) or frameworks.stands_in(other):
         return True
     same_stacks = Counter(call.site.identity for call in a) == Counter(call.site.identity for call in b)
     conditional = paths.guard(sources, one, other) or paths.guard(sources, other, one)

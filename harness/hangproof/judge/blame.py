@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge import paths
 from hangproof.model.frames import Stack
 from hangproof.model.history import Call, History
@@ -46,7 +46,7 @@ class Camp:
     @property
     def exception(self) -> Raised | None:
         raised = self.call.handling if self.call else None
-        own = raised and raised.type != "GeneratorExit" and not adapters.is_symptom(raised)
+        own = raised and raised.type != "GeneratorExit" and not frameworks.is_symptom(raised)
         return raised if own else None
 
     def has_made(self, call: Call) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge import blame, divergence, failures, machine, queues, stalls, stuck, waiting, watchdog
 from hangproof.judge.explaining import argument, explain, name_call, places_of
 from hangproof.judge.matching import Mismatch
@@ -93,7 +93,7 @@ def _follows_a_failure(history: History, mismatch: Mismatch) -> bool:
     logs = [(history.ranks[call.rank], call) for call in (mismatch.one, mismatch.other)]
     return any(
         (log.failure and waiting.has_failed(log) and log.failure.time <= call.time)
-        or (call.handling and adapters.is_lost_peer(call.handling))
+        or (call.handling and frameworks.is_lost_peer(call.handling))
         or 0 < log.stopped_at <= call.time
         for log, call in logs
     )

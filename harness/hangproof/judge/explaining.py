@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge import paths, swallowing
 from hangproof.judge.blame import Blame, Camp
 from hangproof.judge.matching import difference
@@ -90,7 +90,7 @@ def name_call(call: Call) -> str:
     if call.op in MESSAGE_OPS:
         peer = "any rank" if call.operation.peer == UNKNOWN else f"rank {call.operation.peer}"
         return f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}"
-    hidden = adapters.hidden_call(call.site.stack)
+    hidden = frameworks.hidden_call(call.site.stack)
     about = ", ".join(filter(None, [hidden and hidden.name, call.site.label and repr(call.site.label)]))
     return f"{call.op} ({about})" if about and call.op not in FORMING_OPS else call.op
 
@@ -115,7 +115,7 @@ def _stop_request(blame: Blame) -> CallSite | None:
     return others.stop_request if others.rank in blame.culprits and not callers.stop_request else None
 
 
-def _hidden(blame: Blame) -> adapters.Hidden | None:
+def _hidden(blame: Blame) -> frameworks.Hidden | None:
     stack = blame.callers.stack
     depth, by_line = paths.parting(stack, blame.others.stack or blame.callers.previous)
     in_user_code = depth < len(stack) and not stack[depth].library and (by_line or not blame.others.call)
@@ -125,8 +125,10 @@ def _hidden(blame: Blame) -> adapters.Hidden | None:
         if in_user_code
         else next((i for i in range(depth + 1, len(stack)) if not stack[i].library), None)
     )
-    entry = None if start is None or blame.cause == Cause.UNEVEN_STEPS else adapters.entry_point(stack, start)
-    return entry or adapters.hidden_call(stack)
+    entry = (
+        None if start is None or blame.cause == Cause.UNEVEN_STEPS else frameworks.entry_point(stack, start)
+    )
+    return entry or frameworks.hidden_call(stack)
 
 
 def _summary(blame: Blame, call: Call, answer: Call | None) -> str:
@@ -183,7 +185,7 @@ def _places(blame: Blame, call: Call, answer: Call | None) -> tuple[Place, ...]:
     candidates.append((callers.rank, _parting_line(callers, others) or own_line))
     if answer is None:
         candidates.append((others.rank, _exit_line(others)))
-    elif answer.site.origin or not adapters.own_doing(answer.site.stack):
+    elif answer.site.origin or not frameworks.own_doing(answer.site.stack):
         candidates.append((others.rank, answer.site.user_frame))
     return places_of(candidates)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge import stalls, waiting
 from hangproof.judge.explaining import name_call, places_of
 from hangproof.model.diagnosis import Diagnosis, Ending
@@ -64,7 +64,7 @@ def shared_device(history: History, ending: Ending) -> Diagnosis | None:
     """Only where the group then failed to connect: NCCL lets ranks share in ways that we cannot all know."""
     logs = history.ranks.values()
     refused = {
-        log.rank: log.failure for log in logs if log.failure and adapters.is_shared_device(log.failure)
+        log.rank: log.failure for log in logs if log.failure and frameworks.is_shared_device(log.failure)
     }
     users: dict[object, dict[int, Call]] = {}
     for call, device in (placement for log in logs for placement in log.placements):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.model.frames import Stack
 from hangproof.model.source import Block, Sources
 
@@ -44,7 +44,7 @@ def guard(sources: Sources, stack: Stack, other: Stack) -> tuple[int, Block] | N
         if block.kind != "loop" and not stack[depth].library
     ]
     for depth in range(parting(stack, other).depth, len(stack)):
-        if adapters.runs_on_one_rank(stack[depth]):
+        if frameworks.runs_on_one_rank(stack[depth]):
             found.append((depth, Block("branch", 0, 0, 0, special=True)))
     # A branch says more than an early return, which is often only `if world_size == 1`.
     return min(found, key=lambda item: (item[1].kind != "branch", item[0]), default=None)
@@ -96,7 +96,7 @@ def starts_iteration(sources: Sources, stack: Stack, previous: Stack) -> bool:
     """Whether `stack` begins another step. A framework's search for a free file name is a loop, but no step."""
     depth, by_line = parting(stack, previous)
     looping = [frame for frame in stack[: depth + 1] if any(b.kind == "loop" for b in sources.blocks(frame))]
-    if looping and not adapters.loops_over_steps(looping[-1]):
+    if looping and not frameworks.loops_over_steps(looping[-1]):
         return False
     return stack[depth].line < previous[depth].line if by_line else depth == len(stack)
 
@@ -106,7 +106,7 @@ def leaves_loop(sources: Sources, stack: Stack, other: Stack, previous: Stack) -
     inside = parting(stack, previous)
     return any(
         block.kind == "loop"
-        and adapters.loops_over_steps(stack[depth])
+        and frameworks.loops_over_steps(stack[depth])
         and (
             depth < inside.depth
             or (depth == inside.depth and inside.by_line and block.holds(previous[depth].line))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge import waiting
 from hangproof.judge.explaining import name_call, name_exception, places_of
 from hangproof.model.diagnosis import Diagnosis, Ending
@@ -83,7 +83,7 @@ def where(log: RankLog, ordinary: Container[tuple[str, str]] = ()) -> list[Frame
 def _exception_behind(history: History, log: RankLog, call: Call | None) -> tuple[Raised, str] | None:
     """One that is on its way out, held up by a `finally` or a `with`, or one that ended a thread it waits for."""
     raised = (call and call.handling) or log.unwinding
-    if raised and raised.stack and raised.type != "SystemExit" and not adapters.is_symptom(raised):
+    if raised and raised.stack and raised.type != "SystemExit" and not frameworks.is_symptom(raised):
         catcher, blocks = raised.stack[0], history.sources.blocks
         tries = {block.header for block in blocks(catcher) if block.catches}
         now = [frame for frame in log.main_stack if frame._replace(line=catcher.line) == catcher]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge import blame, divergence, stalls, waiting
 from hangproof.judge.blame import Camp
 from hangproof.judge.explaining import explain, moment, name_call, places_of
@@ -69,7 +69,9 @@ def _where_to_start(call: Call) -> tuple[bool, bool, int, int]:
 
 def _has_left(history: History, rank: int, groups: set[Group]) -> bool:
     log = history.ranks[rank]
-    hung_up = any(other.failure and adapters.is_lost_peer(other.failure) for other in history.ranks.values())
+    hung_up = any(
+        other.failure and frameworks.is_lost_peer(other.failure) for other in history.ranks.values()
+    )
     return log.gone or log.exiting or hung_up or not log.left.isdisjoint(groups)
 
 

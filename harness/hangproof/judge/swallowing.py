@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.judge.blame import Blame, Camp
 from hangproof.model.frames import Frame
 from hangproof.model.operations import Raised
@@ -53,5 +53,5 @@ def _caught_before(camp: Camp, callers: Camp) -> list[Raised]:
     return [
         raised
         for raised in caught
-        if raised.stack and not adapters.is_symptom(raised) and skips_the_call(raised)
+        if raised.stack and not frameworks.is_symptom(raised) and skips_the_call(raised)
     ]

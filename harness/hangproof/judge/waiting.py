@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.model.history import Call, History, RankLog, State, Wait
 from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN, Group
 
@@ -88,7 +88,7 @@ def _is_held(call: Call, needed: set[int], stuck: set[int]) -> bool:
 
 def failed_for_a_peer(history: History, log: RankLog) -> bool:
     """Whether the rank's failure only follows from what another rank did."""
-    if log.failure and adapters.is_symptom(log.failure):
+    if log.failure and frameworks.is_symptom(log.failure):
         return True
     wait = log.failed_wait
     if wait is None or wait.call.group.queues:  # NCCL raises the rank's own CUDA errors wherever it waits

@@ -1,1 +1,1 @@
-"""Start, supervise and stop processes."""
+"""Start a job's processes, and leave none behind."""

@@ -8,23 +8,25 @@ import shutil
 import signal
 from collections.abc import Iterator, Sequence
 
-from hangproof.launch import environment, pool, processes, protocol, targets
+from hangproof.launch import environment, pool, processes, targets
 from hangproof.launch.leases import Lease
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
 from hangproof.launch.ranks import own_stream
-from hangproof.ledger.folder import RunFolder
 from hangproof.model.errors import UsageError
-from hangproof.model.job import Function, WatchedJob
-from hangproof.rank.main import Assignment
+from hangproof.model.job import Command as Words
+from hangproof.model.job import Function, Job
+from hangproof.rank.forkserver import protocol
+from hangproof.rank.startup.main import Assignment
+from hangproof.runs.folder import RunFolder
 
 
-def check(job: WatchedJob) -> None:
+def check(job: Job) -> None:
     if not job.cwd.is_dir():
         raise UsageError(f"no such working folder: {job.cwd}")
-    if isinstance(job.target, Function):
+    if not isinstance(job.target, Words):
         return
-    program = job.target[0]
+    program = job.target.words[0]
     path = job.cwd / program if os.sep in program else program
     if not shutil.which(path, path={**os.environ, **job.env}.get("PATH")):
         if (job.cwd / program).is_file():
@@ -36,7 +38,7 @@ def check(job: WatchedJob) -> None:
 
 
 class Command:
-    def __init__(self, job: WatchedJob, folder: RunFolder, echo: bool | None) -> None:
+    def __init__(self, job: Job, folder: RunFolder, echo: bool | None) -> None:
         """With `echo` of None the command has our own stdout and stderr, and a terminal stays one."""
         self.pid = self.guardian = 0
         self.status: int | None = None
@@ -48,21 +50,21 @@ class Command:
 
     def start(self, signals: Sequence[int]) -> None:
         job, cwd = self._job, str(self._job.cwd)
-        if not self._lease.take(job.gpus, job.env, signals):
+        if not self._lease.take(job.gpus_to_reserve, job.env, signals):
             return
         own, mark = environment.outside_any_watch({**job.env, **self._lease.env}), os.urandom(16).hex()
         modules = targets.modules_for(job.target) if isinstance(job.target, Function) else ()
-        server = self._server = pool.acquire(modules, own, cwd)
+        server = self._server = pool.acquire(job.python, modules, own, cwd)
         if not pool.wait_until_ready([server], signals):
             return
         env = environment.for_watch(own, job, str(self._folder.ledgers), mark)
         server.job_mark = f"{environment.MARK}={mark}"
         request: object
-        if isinstance(job.target, Function):
+        if not isinstance(job.target, Words):
             spawn = not (server.ready and server.ready.can_fork)
             request = protocol.StartRank(Assignment(job.target, None, 0, ""), env, cwd, spawn)
         else:
-            request = protocol.StartCommand(job.target, env, cwd)
+            request = protocol.StartCommand(job.target.words, env, cwd)
         with self._streams() as streams:
             started = server.request(request, streams)
         assert isinstance(started, protocol.Started)

@@ -10,7 +10,8 @@ import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hangproof.launch import environment, protocol
+from hangproof.launch import environment
+from hangproof.rank.forkserver import protocol
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/dxg")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from hangproof.model import faults
 from hangproof.model.errors import UsageError
-from hangproof.model.job import Job, WatchedJob
+from hangproof.model.job import Job
 from hangproof.rank import watched
 
 BACKEND = "HANGPROOF_BACKEND"
@@ -37,7 +37,7 @@ def outside_any_watch(added: Mapping[str, str]) -> dict[str, str]:
     return env | dict(added)
 
 
-def for_watch(own: Mapping[str, str], job: WatchedJob, ledgers: str, mark: str) -> dict[str, str]:
+def for_watch(own: Mapping[str, str], job: Job, ledgers: str, mark: str) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [watched.HOOK_FOLDER, own.get("PYTHONPATH")]))
     return {
         **own,
@@ -48,7 +48,7 @@ def for_watch(own: Mapping[str, str], job: WatchedJob, ledgers: str, mark: str) 
     }
 
 
-def _asked_for(job: Job | WatchedJob) -> dict[str, str]:
+def _asked_for(job: Job) -> dict[str, str]:
     specs = json.dumps([fault.spec for fault in job.faults]) if job.faults else None
     return {name: value for name, value in ((BACKEND, job.backend), (faults.VARIABLE, specs)) if value}
 
@@ -56,7 +56,7 @@ def _asked_for(job: Job | WatchedJob) -> dict[str, str]:
 def for_rank(job: Job, rank: int, port: int, run_id: str, error_file: str) -> dict[str, str]:
     env = outside_any_watch(job.env) | _asked_for(job) | {watched.VARIABLE: watched.STACKS_ONLY}
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if job.nproc > 1:
+    if job.nproc != 1:
         env.setdefault("OMP_NUM_THREADS", "1")
     env |= dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
     env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(job.nproc))

@@ -14,9 +14,10 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
-from hangproof.launch import environment, processes, protocol
-from hangproof.ledger.anonymous import anonymous_file
+from hangproof.launch import environment, processes
 from hangproof.model.errors import HangproofError
+from hangproof.rank.anonymous import anonymous_file
+from hangproof.rank.forkserver import protocol
 
 _MAX_IDLE = 16
 _IMPORT_SECONDS = 600.0
@@ -26,8 +27,8 @@ _SERVER_ID = "HANGPROOF_SERVER"
 class ForkServer:
     """The supervisor's end of one server."""
 
-    def __init__(self, modules: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
-        self.modules = tuple(modules)
+    def __init__(self, python: str, modules: Sequence[str], env: Mapping[str, str], cwd: str) -> None:
+        self.python, self.modules = python, tuple(modules)
         self.hash_seed = environment.hash_seed(env)
         self.ready: protocol.Ready | None = None
         self.exits: dict[int, int] = {}
@@ -42,7 +43,7 @@ class ForkServer:
         with theirs:
             self.process = subprocess.Popen(
                 protocol.python_calling(
-                    "hangproof.launch.server", f"main({theirs.fileno()}, {list(modules)!r})"
+                    "hangproof.rank.forkserver.server", f"main({theirs.fileno()}, {list(modules)!r})", python
                 ),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -113,14 +114,14 @@ _idle: list[ForkServer] = []  # least recently used first
 _lock = threading.Lock()
 
 
-def acquire(modules: Sequence[str], env: Mapping[str, str], cwd: str) -> ForkServer:
+def acquire(python: str, modules: Sequence[str], env: Mapping[str, str], cwd: str) -> ForkServer:
     """A server for the caller alone. A new one is not yet ready."""
     with _lock:
         for server in reversed(_idle):
-            if server.suits(modules, env, cwd):
+            if server.python == python and server.suits(modules, env, cwd):
                 _idle.remove(server)
                 return server
-    return ForkServer(modules, env, cwd)
+    return ForkServer(python, modules, env, cwd)
 
 
 def wait_until_ready(servers: Sequence[ForkServer], signals: Sequence[int]) -> bool:

@@ -10,14 +10,15 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hangproof.launch import environment, pool, processes, protocol, targets
+from hangproof.launch import environment, pool, processes, targets
 from hangproof.launch.leases import Lease
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
-from hangproof.ledger.folder import RunFolder
 from hangproof.model.errors import HangproofError
-from hangproof.model.job import Job
-from hangproof.rank.main import Assignment, modules_in
+from hangproof.model.job import Command, Job
+from hangproof.rank.forkserver import protocol
+from hangproof.rank.startup.main import Assignment, modules_in
+from hangproof.runs.folder import RunFolder
 
 
 class Ranks:
@@ -36,9 +37,10 @@ class Ranks:
     def start(self, reused: bool, signals: Sequence[int]) -> None:
         """Start every rank, unless a signal arrives first. `reused` says that more jobs will follow."""
         # A lone `hangproof run` has the GPUs that its caller gave it, as torchrun would.
-        if not self._lease.take(self._job.gpus if reused else 0, self._job.env, signals):
+        if not self._lease.take(self._job.gpus_to_reserve if reused else 0, self._job.env, signals):
             return
         job, folder = replace(self._job, env={**self._job.env, **self._lease.env}), self._folder
+        assert job.nproc and not isinstance(job.target, Command)
         with socket.create_server((environment.LOOPBACK, 0), backlog=1024) as listener:
             port, run_id = listener.getsockname()[1], str(uuid.uuid4())
             envs = [
@@ -94,7 +96,7 @@ class Ranks:
 
     def _warm_up(self, modules: tuple[str, ...], envs: list[dict[str, str]], signals: Sequence[int]) -> bool:
         for env in envs:
-            self._servers.append(pool.acquire(modules, env, str(self._job.cwd)))
+            self._servers.append(pool.acquire(self._job.python, modules, env, str(self._job.cwd)))
         if not pool.wait_until_ready(self._servers, signals):
             return False
         imported = self._servers[0].ready.modules if self._servers[0].ready else frozenset()

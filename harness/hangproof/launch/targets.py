@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Iterator
 
 from hangproof.model.errors import UsageError
-from hangproof.model.job import Function, Job, Module, Script
+from hangproof.model.job import Command, Function, Job, Module, Script
 
 FRAMEWORKS = ("torch", "pytorch_lightning", "lightning")
 # The first DDP model or optimizer imports this, which takes as long as importing torch.
@@ -31,8 +31,8 @@ def check(job: Job) -> None:
 def search_path(job: Job) -> list[str]:
     """The folders that a rank looks in before the standard library."""
     target = job.target
-    if isinstance(target, Function):
-        return []  # its caller's imports were resolved against the same path
+    if isinstance(target, Function | Command):
+        return []  # a function's caller's imports were resolved against the same path
     first = job.cwd if isinstance(target, Module) else (job.cwd / target.path).resolve().parent
     return [str(first)]
 

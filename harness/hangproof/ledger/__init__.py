@@ -1,1 +1,1 @@
-"""The run folder: what ranks write while they run, and how it is read back."""
+"""The ledger, in which a rank records its calls: the format, the writer and the reader."""

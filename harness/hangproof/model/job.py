@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import signal
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -47,64 +48,60 @@ class Function:
     loaded: tuple[str, ...] = ()  # frameworks that the caller's own process has imported
 
 
-Target = Script | Module | Function
+@dataclass(frozen=True)
+class Command:
+    """A program that starts ranks of its own, such as torchrun."""
+
+    words: tuple[str, ...]
+
+
+Target = Script | Module | Function  # what a Python process can run for us
 
 
 @dataclass(frozen=True)
 class Limits:
+    """Seconds for the whole job, and seconds without progress."""
+
     timeout: float | None = DEFAULT_TIMEOUT
-    stall: float = DEFAULT_STALL
+    stall: float | None = DEFAULT_STALL  # None reports after the default time, and leaves the job running
 
     def __post_init__(self) -> None:
-        if self.timeout is not None:
-            check_seconds("timeout", self.timeout)
-        check_seconds("stall", self.stall)
+        for name, seconds in (("timeout", self.timeout), ("stall", self.stall)):
+            if seconds is not None:
+                check_seconds(name, seconds)
 
 
 @dataclass(frozen=True)
 class Job:
-    target: Target
-    nproc: int = 2
+    """A target that hangproof starts in `nproc` ranks, or runs once and watches."""
+
+    target: Target | Command
+    nproc: int | None = 2  # None if the target starts its own ranks
     backend: str | None = None
     start: str | None = None  # None forks where that is safe
     limits: Limits = field(default_factory=Limits)
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: Path = field(default_factory=Path.cwd)
     faults: tuple[Fault, ...] = ()
-    shares_gpu: bool = False  # its ranks keep their tensors on one GPU, which gloo allows
-
-    @property
-    def gpus(self) -> int:
-        return self.nproc if self.backend == "nccl" else int(self.shares_gpu)
+    gpus: int | None = 0  # how many to keep other jobs off; None for all. Our own NCCL ranks get one each
+    report_only: bool = False  # never end it, whatever is found
+    python: str = sys.executable  # the one that runs a script, a module or a function
 
     def __post_init__(self) -> None:
-        check_nproc(self.nproc)
+        if self.nproc is not None:
+            check_nproc(self.nproc)
         if self.backend is not None:
             check_choice("backend", self.backend, BACKENDS)
         if self.start is not None:
             check_choice("start method", self.start, START_METHODS)
 
+    @property
+    def is_watched(self) -> bool:
+        return self.nproc is None
 
-@dataclass(frozen=True)
-class WatchedJob:
-    """A command, or a test, that starts ranks of its own."""
-
-    target: tuple[str, ...] | Function
-    backend: str | None = None
-    timeout: float | None = None
-    stall: float | None = None  # None reports a stall after the default time, and leaves the job running
-    report_only: bool = False
-    env: Mapping[str, str] = field(default_factory=dict)
-    cwd: Path = field(default_factory=Path.cwd)
-    faults: tuple[Fault, ...] = ()
-    gpus: int | None = 0  # how many to keep other jobs off; None for all that are visible
-
-    def __post_init__(self) -> None:
-        for name, seconds in (("timeout", self.timeout), ("stall", self.stall)):
-            if seconds is not None:
-                check_seconds(name, seconds)
-        if self.backend is not None:
-            check_choice("backend", self.backend, BACKENDS)
+    @property
+    def gpus_to_reserve(self) -> int | None:
+        return self.nproc if self.nproc and self.backend == "nccl" else self.gpus
 
 
 def check_nproc(nproc: object) -> None:

@@ -1,13 +1,10 @@
-"""The control flow around a line of source: which loops and conditions decide whether it runs."""
+"""What is known of the source around a line."""
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Iterator
 from typing import Literal, NamedTuple, Protocol
 
 from hangproof.model.frames import Frame
-from hangproof.model.syntax import SCOPES, parse
 
 
 class Block(NamedTuple):
@@ -34,83 +31,3 @@ class Sources(Protocol):
 
     def text(self, file: str, line: int) -> str | None:
         """One line of source, if it is known."""
-
-
-_LOOPS = (ast.For, ast.AsyncFor, ast.While)
-
-
-def blocks_around(source: str, line: int) -> tuple[Block, ...]:
-    found: list[Block] = []
-    statements = parse(source).body
-    while statement := next((s for s in statements if _spans([s], line)), None):
-        end = statements[-1].end_lineno or line
-        found += [
-            Block("jump", s.lineno, (s.end_lineno or s.lineno) + 1, end, _negate(_special(s)), _catches(s))
-            for s in statements[: statements.index(statement)]
-            if not isinstance(s, SCOPES) and _jumps(s)
-        ]
-        block, statements = next(
-            ((block, body) for block, body in _bodies(statement) if _spans(body, line)), (None, [])
-        )
-        if isinstance(statement, _LOOPS) and not _spans(statement.orelse, line):
-            last = statement.body[-1].end_lineno or line
-            found.append(Block("loop", statement.lineno, statement.lineno, last))
-        elif isinstance(statement, SCOPES) and statements:
-            found.clear()
-        elif block:
-            found.append(block)
-    return tuple(found)
-
-
-def _spans(body: list[ast.stmt], line: int) -> bool:
-    return bool(body) and body[0].lineno <= line <= (body[-1].end_lineno or line)
-
-
-def _bodies(statement: ast.stmt) -> Iterator[tuple[Block | None, list[ast.stmt]]]:
-    def block(kind: Literal["branch", "jump"], body: list[ast.stmt], special: bool | None = None) -> Block:
-        return Block(kind, statement.lineno, body[0].lineno, body[-1].end_lineno or 0, special)
-
-    if isinstance(statement, ast.If):
-        yield block("branch", statement.body, _special(statement)), statement.body
-        if statement.orelse:
-            yield block("branch", statement.orelse, _negate(_special(statement))), statement.orelse
-        return
-    handlers = getattr(statement, "handlers", [])
-    for case in [*handlers, *getattr(statement, "cases", [])]:
-        yield block("branch", case.body), case.body
-    for name in ("body", "orelse", "finalbody"):
-        if body := getattr(statement, name, None):
-            guarded = handlers and name != "finalbody"
-            yield (
-                (block("jump", body, False)._replace(catches=_catches(statement)) if guarded else None),
-                body,
-            )
-
-
-def _catches(statement: ast.stmt) -> bool:
-    return any(not isinstance(handler.body[-1], ast.Raise) for handler in getattr(statement, "handlers", []))
-
-
-def _special(statement: ast.stmt) -> bool | None:
-    """Whether an `if` singles out one value. Only the operator is read, never a name."""
-    test = statement.test if isinstance(statement, ast.If) else None
-    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
-        test = next((part for part in test.values if _compares(part, ast.Eq)), None)
-    if _compares(test, ast.Eq):
-        return True
-    return False if _compares(test, ast.NotEq) else None
-
-
-def _compares(test: ast.expr | None, operator: type[ast.cmpop]) -> bool:
-    return isinstance(test, ast.Compare) and isinstance(test.ops[0], operator)
-
-
-def _negate(special: bool | None) -> bool | None:
-    return None if special is None else not special
-
-
-def _jumps(node: ast.AST, in_own_loop: bool = False) -> bool:
-    if isinstance(node, ast.Return) or (isinstance(node, ast.Continue | ast.Break) and not in_own_loop):
-        return True
-    inner = in_own_loop or isinstance(node, _LOOPS)
-    return any(_jumps(child, inner) for child in ast.iter_child_nodes(node) if not isinstance(child, SCOPES))

@@ -11,8 +11,8 @@ from hangproof.model.errors import HangproofError
 from hangproof.model.wording import count_of
 from hangproof.plugin import outcomes
 from hangproof.report.text import printable
-from hangproof.versions import baseline, sessions
-from hangproof.versions.results import Result, installed_versions, is_news, is_regression
+from hangproof.upgrades import baseline, sessions
+from hangproof.upgrades.results import Result, installed_versions, is_news, is_regression
 
 
 def register(config: pytest.Config) -> None:

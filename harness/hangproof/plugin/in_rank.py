@@ -17,7 +17,7 @@ from hangproof.model.errors import UsageError
 from hangproof.plugin import RANK_PLUGIN, measuring, metadata, relaunch
 from hangproof.plugin.rank_hooks import RankPlugin
 from hangproof.plugin.request import Request
-from hangproof.rank import dumps
+from hangproof.rank.startup import stack_dumps
 
 # The parent has selected the test, and it alone captures, logs, caches and debugs.
 _OPTIONS: dict[str, object] = {
@@ -69,7 +69,7 @@ def run_test(request: Request, relaunched: bool = False) -> None:
             config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
         _override(config.option)
         config._do_configure()
-        dumps.record_fatal_signals()  # pytest has just sent them to stderr
+        stack_dumps.record_fatal_signals()  # pytest has just sent them to stderr
         session = cleanup.enter_context(_session(config))
         item = rank_plugin.collect(session)
         os.chdir(start_in)

@@ -58,6 +58,7 @@ def cases(mark: pytest.Mark) -> list[Case]:
         for size in sizes
     ]
     job.Limits(found[0].timeout, found[0].stall)
+    job.check_seconds("stall", found[0].stall)
     job.check_expect(found[0].expect)
     parse_all(found[0].faults, min(sizes))
     if found[0].start is not None:
@@ -108,7 +109,7 @@ def _watched_case(mark: pytest.Mark) -> Case:
     case = Case(0, **options)
     if type(case.gpus) is not int or case.gpus < on_nccl:
         raise UsageError(f"gpus must be a whole number, {int(on_nccl)} or more, not {case.gpus!r}")
-    job.WatchedJob((), case.backend, case.timeout, case.stall)
+    job.Job(job.Command(()), None, case.backend, limits=job.Limits(case.timeout, case.stall))
     job.check_expect(case.expect)
     parse_all(case.faults)
     return case

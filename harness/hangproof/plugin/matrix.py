@@ -19,7 +19,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if sys.version_info[:2] < _OLDEST_PYTHON:
         return  # the command's own result has to do
     from hangproof.plugin import RANK_PLUGIN, outcomes
-    from hangproof.versions import sessions
+    from hangproof.upgrades import sessions
 
     file = os.environ.pop(sessions.VARIABLE, None)  # a pytest that a test starts is that test's business
     if (file or hasattr(config, "workerinput")) and not config.pluginmanager.has_plugin(RANK_PLUGIN):
@@ -38,7 +38,7 @@ class _Teller:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         from hangproof.plugin import outcomes
-        from hangproof.versions import collectives
+        from hangproof.upgrades import collectives
 
         report = yield
         verdict = outcomes.verdict_of(item, call)
@@ -50,7 +50,7 @@ class _Teller:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         from hangproof.plugin import outcomes
-        from hangproof.versions import sessions
+        from hangproof.upgrades import sessions
 
         if self._file and (result := outcomes.result_of(report)):
             sessions.append(self._file, report.nodeid, result)

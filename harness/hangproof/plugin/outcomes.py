@@ -10,7 +10,7 @@ import pytest
 
 from hangproof.model.errors import JobFailed
 from hangproof.model.verdict import Verdict, as_json
-from hangproof.versions.results import FAIL, SKIPPED, Result
+from hangproof.upgrades.results import FAIL, SKIPPED, Result
 
 _NAME = "hangproof-outcomes"
 

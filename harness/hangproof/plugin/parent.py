@@ -20,15 +20,16 @@ from typing import Any
 
 import pytest
 
-from hangproof import api, flow
+from hangproof import api
 from hangproof.launch import devices
 from hangproof.model.errors import HangproofError
 from hangproof.model.faults import parse_all
-from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits, WatchedJob
+from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits
 from hangproof.model.verdict import Outcome, meets
 from hangproof.plugin import gpus, in_rank, is_ours, marker, measuring
 from hangproof.plugin.request import Request
 from hangproof.plugin.results import Results, WatchedResults
+from hangproof.session import live
 
 _RESULTS = pytest.StashKey[Results]()
 _SECONDS = pytest.StashKey[float]()
@@ -81,13 +82,9 @@ def _launch(item: pytest.Item) -> None:
     timeout, echo = case.timeout or _timeout(item), config.getoption("capture", "no") in ("no", "tee-sys")
     faults = parse_all(case.faults)
     try:
-        if case.nproc:
-            limits, on_gpu = Limits(timeout, case.stall), case.gpus > 0
-            job = Job(target, case.nproc, case.backend, case.start, limits, faults=faults, shares_gpu=on_gpu)
-            result = flow.run_job(job, home=config.rootpath, echo=echo)
-        else:
-            watched = WatchedJob(target, case.backend, timeout, case.stall, faults=faults, gpus=case.gpus)
-            result = flow.watch_job(watched, home=config.rootpath, echo=echo)
+        limits = Limits(timeout, case.stall)
+        job = Job(target, case.nproc or None, case.backend, case.start, limits, faults=faults, gpus=case.gpus)
+        result = live.run(job, home=config.rootpath, echo=echo)
     except HangproofError as error:
         raise pytest.fail.Exception(f"hangproof: {error}", pytrace=False) from None
     if result.signal:
@@ -168,7 +165,7 @@ def _temporary(config: pytest.Config, name: str) -> Path:
     return Path(folder)
 
 
-def _interrupt(config: pytest.Config, result: flow.Result) -> None:
+def _interrupt(config: pytest.Config, result: live.Result) -> None:
     capture: Any = config.pluginmanager.get_plugin("capturemanager")
     with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
         print(f"\n{result.verdict.report}", file=sys.stderr, flush=True)

@@ -13,7 +13,7 @@ from _pytest.runner import runtestprotocol
 
 from hangproof.plugin.fixtures import DistEnv
 from hangproof.plugin.request import Request
-from hangproof.rank import recorder as recording
+from hangproof.rank.startup.main import record_failure
 
 
 class RankPlugin:
@@ -99,8 +99,8 @@ class RankPlugin:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         raised = call.excinfo is not None and (report.failed or hasattr(report, "wasxfail"))
-        if call.excinfo and raised and recording.active:
-            recording.active.failed(call.excinfo.value)
+        if call.excinfo and raised:
+            record_failure(call.excinfo.value)
         self.failed |= raised
         data = item.config.hook.pytest_report_to_serializable(config=item.config, report=report)
         self._send({"report": _plain(data), "raised": raised})

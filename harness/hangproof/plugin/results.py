@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from hangproof import pages
-from hangproof.ledger.folder import RunFolder
 from hangproof.model.verdict import Outcome, Verdict, meets
 from hangproof.model.wording import name_ranks
 from hangproof.plugin import failures
 from hangproof.report.text import as_last_seen, printable
+from hangproof.runs.folder import RunFolder
+from hangproof.session import pages
 
 _MAX_OUTPUT_BYTES = 1 << 20
 

@@ -13,7 +13,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from hangproof.rank import native
+from hangproof.rank.record import native
 
 _SIOCGIFADDR = 0x8915
 _ELEMENTS = 1 << 20  # enough for the transports that small messages do not use

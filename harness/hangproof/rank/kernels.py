@@ -14,9 +14,10 @@ from torch._C._distributed_c10d import ProcessGroup
 
 from hangproof.ledger.records import ACCEPTED, RETURNED
 from hangproof.model.operations import MESSAGE_OPS, UNKNOWN
-from hangproof.rank import groups, native, queueing, waits
+from hangproof.rank import groups, queueing, waits
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import hide_from_dynamo
+from hangproof.rank.record import native
 from hangproof.rank.recorder import Channel, Recorder, ThreadState
 
 # The start of an operator's name, what users call it, and the argument whose size ranks must agree on.

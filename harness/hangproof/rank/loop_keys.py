@@ -11,7 +11,7 @@ import sys
 from types import CodeType, FrameType
 
 from hangproof.model.frames import frame_at
-from hangproof.model.keyed_loops import Key, key_of_loop
+from hangproof.source.keyed_loops import Key, key_of_loop
 
 _USER_FRAMES = 3  # the loop may call the collective through helpers
 _MAX_KEYS = 512  # more than that are not the names of metrics

@@ -16,9 +16,10 @@ from typing import Any
 
 from hangproof.ledger import exits
 from hangproof.model import faults
-from hangproof.rank import attach, endings, rendezvous, watched
+from hangproof.rank import endings, rendezvous, watched
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import wrap
+from hangproof.rank.startup import attach
 
 _folder = ""
 _counted_by = 0

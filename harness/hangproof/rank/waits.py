@@ -16,11 +16,12 @@ from torch.distributed import distributed_c10d as c10d
 
 from hangproof.ledger import records
 from hangproof.model.operations import STORE_WAIT, Group
-from hangproof.rank import native, queueing
+from hangproof.rank import queueing
 from hangproof.rank import recorder as recording
 from hangproof.rank.groups import milliseconds
 from hangproof.rank.patching import hide_from_dynamo, wrap
 from hangproof.rank.queueing import Queued
+from hangproof.rank.record import native
 
 if TYPE_CHECKING:
     from hangproof.rank.recorder import Pending, Recorder

@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from hangproof.ledger import exits
-from hangproof.rank import dumps
 from hangproof.rank.patching import when_imported, wrap_builtin
+from hangproof.rank.startup import stack_dumps
 
 VARIABLE = "HANGPROOF_WATCH"  # the folder for ledgers
 STACKS_ONLY = "stacks-only"  # its value under `hangproof run`, for the children of ranks
@@ -36,7 +36,7 @@ def begin() -> None:
     if folder or not wanted:
         return
     with contextlib.suppress(OSError):
-        dumps.answer_anonymously()
+        stack_dumps.answer_anonymously()
     isolate_files(wanted)
     if wanted == STACKS_ONLY:
         return

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from hangproof.ledger.folder import RunFolder
 from hangproof.model.verdict import Outcome, Verdict
 from hangproof.report.text import label, printable, without_controls
+from hangproof.runs.folder import RunFolder
 
 MOST_ANNOTATIONS = 10  # GitHub shows no more errors than this for one step
 _SUMMARY_BYTES = 1 << 20  # it drops the whole of a longer summary

@@ -8,8 +8,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from hangproof.ledger.archive import Description
-from hangproof.ledger.folder import PAGE_MARK, RunFolder
 from hangproof.model.verdict import Verdict
 from hangproof.report.page import answer, outputs, waits
 from hangproof.report.page.markup import Element, clip, facts, section, serialise, tag, verbatim
@@ -17,6 +15,8 @@ from hangproof.report.page.stacks import Stacks
 from hangproof.report.page.timeline import Timeline
 from hangproof.report.scene import Scene
 from hangproof.report.text import shortened
+from hangproof.runs.folder import PAGE_MARK, RunFolder
+from hangproof.runs.metadata import Description
 
 _LONGEST_COMMAND = 20_000
 _MOST_FACTS = 40

@@ -6,11 +6,11 @@ import html
 from collections.abc import Sequence
 from pathlib import Path
 
-from hangproof.ledger.folder import RunFolder
 from hangproof.report.page.markup import Element, clip, section, tag, verbatim
 from hangproof.report.page.phrases import some_ranks
 from hangproof.report.scene import Scene
 from hangproof.report.text import as_last_seen, without_controls
+from hangproof.runs.folder import RunFolder
 
 _TOTAL_BYTES = 1_000_000
 _MOST_BYTES = 64_000

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Iterable
 
-from hangproof import adapters
+from hangproof import frameworks
 from hangproof.model.frames import Stack, innermost_user_frame
 from hangproof.model.history import Call, RankLog
 from hangproof.model.wording import name_ranks, name_signal
@@ -34,7 +34,7 @@ def place_of(call: Call) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _place_of(stack: Stack) -> str:
-    return adapters.own_doing(stack) or line_of(stack)
+    return frameworks.own_doing(stack) or line_of(stack)
 
 
 def within(place: str, longest: int) -> str:

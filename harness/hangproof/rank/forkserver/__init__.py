@@ -1,0 +1,1 @@
+"""The process that imports torch once, forks ranks, and cleans up after them."""

@@ -1,0 +1,1 @@
+"""Record a rank's collectives, waits and exceptions in its ledger."""

@@ -1,0 +1,1 @@
+"""How a process becomes a rank, runs the user's code, and exits."""

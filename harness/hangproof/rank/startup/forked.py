@@ -1,0 +1,126 @@
+"""Make a forked rank start and end as a new interpreter would."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib
+import io
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from types import ModuleType
+from typing import NoReturn
+
+from hangproof.model.frames import frame_at
+from hangproof.rank.startup import main
+
+
+def run(assignment: main.Assignment) -> NoReturn:
+    inherited = set(sys.modules) - {"__main__", "__mp_main__"}
+    _start_afresh()
+    status = 1
+    try:
+        status = main.run(assignment)
+        _finalize(inherited)
+        if status == 0:
+            _finish_gpu_work()
+    finally:
+        if status < 0:
+            signal.signal(-status, signal.SIG_DFL)
+            signal.raise_signal(-status)
+        os._exit(status)
+
+
+def _start_afresh() -> None:
+    """Undo what the server's imports fixed. `random` reseeds itself; the rest is in the environment."""
+    modules = sys.modules
+    if "torch" in modules:
+        modules["torch"].default_generator.seed()
+    if "numpy.random" in modules:
+        modules["numpy.random"].seed()
+    if "multiprocessing.process" in modules:
+        vars(modules["multiprocessing.process"])["ORIGINAL_DIR"] = os.getcwd()
+    if "tempfile" in modules:
+        vars(modules["tempfile"])["tempdir"] = None
+    if "logging" in modules:
+        started = vars(modules["logging"])
+        started["_startTime"] = time.time_ns() if isinstance(started["_startTime"], int) else time.time()
+    sys.path_importer_cache.pop("", None)
+    importlib.invalidate_caches()
+    # The streams were opened on other descriptors, and remember whether those could seek.
+    for name, mode in (("stdin", "rb"), ("stdout", "wb"), ("stderr", "wb")):
+        old = getattr(sys, name)
+        raw = open(old.fileno(), mode, buffering=-1 if mode == "rb" else 0, closefd=False)  # noqa: SIM115
+        old_settings = {"encoding": old.encoding, "errors": old.errors}
+        if raw.seekable() != old.seekable():
+            stream = io.TextIOWrapper(raw, write_through=mode == "wb", **old_settings)
+            setattr(sys, name, stream)
+            setattr(sys, f"__{name}__", stream)
+
+
+def _finalize(inherited: set[str]) -> None:
+    """The interpreter's exit, but for tearing down torch, which costs half a second."""
+    with contextlib.suppress(KeyboardInterrupt):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _flush_files()
+    _release_globals(inherited)
+    _release_process_groups()
+    _flush_files()
+    ctypes.CDLL(None).fflush(None)
+
+
+def _release_globals(inherited: set[str]) -> None:
+    """Run the destructors of the job's objects: they close archives and delete temporary files."""
+    own = [name for name, module in list(sys.modules.items()) if name not in inherited and _is_own(module)]
+    modules = [weakref.ref(sys.modules.pop(name)) for name in own]
+    gc.collect()  # quick: the server froze everything that it made
+    threads = [thread for thread in threading.enumerate() if not thread.name.startswith("hangproof-")]
+    if len(threads) == 1:  # a daemon thread would trip over an emptied module
+        for module in filter(None, [reference() for reference in reversed(modules)]):
+            for name, value in reversed(list(vars(module).items())):
+                if not name.startswith("__") and not callable(value) and not isinstance(value, ModuleType):
+                    del value
+                    vars(module)[name] = None
+
+
+def _is_own(module: object) -> bool:
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return isinstance(file, str) and not frame_at(file, 0, "").library
+
+
+def _release_process_groups() -> None:
+    """Freeing a group finishes the calls that nobody waited for, which its peers may need."""
+    dist = sys.modules.get("torch.distributed")
+    with contextlib.suppress(Exception):
+        if dist and dist.is_initialized() and dist.get_backend() == "gloo":
+            dist.destroy_process_group()
+
+
+def _finish_gpu_work() -> None:
+    """A new interpreter is slow to exit. This one is not, and peers need the collectives that it has queued."""
+    torch = sys.modules.get("torch")
+    with contextlib.suppress(Exception):
+        if torch and torch.cuda.is_initialized() and torch.distributed.is_initialized():
+            for index in range(torch.cuda.device_count()):
+                if torch._C._cuda_hasPrimaryContext(index):
+                    torch.cuda.synchronize(index)
+
+
+def _flush_files() -> None:
+    objects = gc.get_objects()
+    kinds = {id(type(item)): type(item) for item in objects}  # by id, as a class may be unhashable
+    of_files = {key for key, kind in kinds.items() if issubclass(kind, io.IOBase)}
+    files = [item for item in objects if id(type(item)) in of_files]
+    # Text layers first: they write into the buffered ones.
+    for file in sorted(
+        [*files, sys.stdout, sys.stderr], key=lambda file: not isinstance(file, io.TextIOBase)
+    ):
+        with contextlib.suppress(Exception):
+            file.flush()

@@ -1,0 +1,1 @@
+"""One job, live or stored, from its evidence to its Verdict."""

@@ -1,0 +1,48 @@
+"""How a pytest that a command starts, however deep, tells the matrix about each of its tests."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from hangproof.upgrades.results import Result
+
+VARIABLE = "HANGPROOF_RESULTS"
+_FILE = "results.jsonl"
+
+
+class Session(NamedTuple):
+    results: dict[str, Result]
+    prefixes: set[str]  # of the environments that pytest ran in
+
+
+def variables(folder: Path) -> dict[str, str]:
+    plugins = ",".join(filter(None, [os.environ.get("PYTEST_PLUGINS"), "hangproof.plugin.matrix"]))
+    return {VARIABLE: str(folder / _FILE), "PYTEST_PLUGINS": plugins}
+
+
+def append(file: str, name: str = "", result: Result | None = None) -> None:
+    """At once, as the session may be killed in its next test. Without a result, it says that pytest has run."""
+    with open(file, "a") as lines:
+        lines.write(json.dumps([name, sys.prefix, result and dataclasses.asdict(result)]) + "\n")
+
+
+def read(folder: Path) -> Session:
+    session = Session({}, set())
+    with contextlib.suppress(FileNotFoundError):
+        for line in (folder / _FILE).read_text().split("\n")[:-1]:
+            name, prefix, result = json.loads(line)
+            note(session.results, name, result and Result(**result))
+            session.prefixes.add(prefix)
+    return session
+
+
+def note(results: dict[str, Result], name: str, result: Result | None) -> None:
+    """Of several results for one test, the first failure counts."""
+    if result and not (name in results and results[name].failed):
+        results[name] = result
