@@ -46,7 +46,7 @@ class Command:
         self._job, self._folder, self._echo = job, folder, echo
         self._server: ForkServer | None = None
         self._output = OutputPump(bool(echo))
-        self._lease = Lease()
+        self._lease = Lease(job.python)
 
     def start(self, signals: Sequence[int]) -> None:
         job, cwd = self._job, str(self._job.cwd)

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -36,14 +37,18 @@ class Inventory(NamedTuple):
 _known: dict[tuple[str | None, ...], Inventory] = {}
 
 
-def nccl_shortfall(nproc: int, env: Mapping[str, str] | None = None) -> str | None:
+def nccl_shortfall(
+    nproc: int, env: Mapping[str, str] | None = None, python: str = sys.executable
+) -> str | None:
     """Why NCCL cannot run this many ranks here, if it cannot."""
-    return shortfall(nproc, "nccl", env)
+    return shortfall(nproc, "nccl", env, python)
 
 
-def shortfall(needed: int, backend: str | None, env: Mapping[str, str] | None = None) -> str | None:
+def shortfall(
+    needed: int, backend: str | None, env: Mapping[str, str] | None = None, python: str = sys.executable
+) -> str | None:
     """Why this machine cannot give a job that many GPUs, if it cannot."""
-    found = visible(env) if needed else Inventory()
+    found = visible(env, python) if needed else Inventory()
     lacks_nccl = bool(found.gpus) and backend == "nccl" and backend not in found.backends
     if len(found.gpus) >= needed and not lacks_nccl:
         return None
@@ -54,22 +59,22 @@ def shortfall(needed: int, backend: str | None, env: Mapping[str, str] | None = 
     return f"{need}: {needed} needed, {len(found.gpus)} found{f' ({why})' if why else ''}"
 
 
-def visible(added: Mapping[str, str] | None = None) -> Inventory:
+def visible(added: Mapping[str, str] | None = None, python: str = sys.executable) -> Inventory:
     """Empty, and at once, where there can be no GPU."""
     env = environment.outside_any_watch(added or {})
     has_driver = any(map(glob.glob, _DEVICE_FILES)) or shutil.which("nvidia-smi", path=env.get("PATH"))
-    return ask_torch(env) if has_driver and env.get(VISIBLE) not in ("", "-1") else Inventory()
+    return ask_torch(env, python) if has_driver and env.get(VISIBLE) not in ("", "-1") else Inventory()
 
 
-def ask_torch(env: Mapping[str, str]) -> Inventory:
-    key = tuple(map(env.get, _DECIDING_VARIABLES))
+def ask_torch(env: Mapping[str, str], python: str = sys.executable) -> Inventory:
+    key = (python, *map(env.get, _DECIDING_VARIABLES))
     if key not in _known:
-        _known[key] = _ask(env)
+        _known[key] = _ask(env, python)
     return _known[key]
 
 
-def _ask(env: Mapping[str, str]) -> Inventory:
-    command = protocol.python_calling("hangproof.rank.inventory", "main()")
+def _ask(env: Mapping[str, str], python: str) -> Inventory:
+    command = protocol.python_calling("hangproof.rank.inventory", "main()", python)
     try:
         answer = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_SECONDS

@@ -26,7 +26,8 @@ _locks: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Lease:
-    def __init__(self) -> None:
+    def __init__(self, python: str = sys.executable) -> None:
+        self._python = python  # whose torch lists the GPUs
         self.env: dict[str, str] = {}  # to add to the job's
         self._locks: list[socket.socket] = []
         self._gpus: list[Gpu] = []
@@ -37,9 +38,9 @@ class Lease:
         """Wait for that many of the visible GPUs, or with None for all. False if a signal comes first."""
         if needed == 0:
             return True
-        if needed and (shortfall := devices.shortfall(needed, None, added)):
+        if needed and (shortfall := devices.shortfall(needed, None, added, self._python)):
             raise HangproofError(shortfall)
-        self._job_env, gpus = {**os.environ, **added}, devices.visible(added).gpus
+        self._job_env, gpus = {**os.environ, **added}, devices.visible(added, self._python).gpus
         if not gpus:
             return True
         if not self._wait_for(needed or len(gpus), gpus, signals):

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 
 from hangproof.launch import environment, processes
-from hangproof.model.errors import HangproofError
+from hangproof.model.errors import HangproofError, ImportFailed
 from hangproof.rank.anonymous import anonymous_file
 from hangproof.rank.forkserver import protocol
 
@@ -80,7 +80,7 @@ class ForkServer:
         elif isinstance(message, protocol.Exited):
             self.exits[message.pid] = message.code
         elif isinstance(message, protocol.Failed):
-            raise HangproofError(f"cannot import {', '.join(self.modules)}: {message.reason}")
+            raise ImportFailed(f"cannot import {', '.join(self.modules)}: {message.reason}")
         elif message is None:
             raise HangproofError(f"the fork server died{self.last_words()}")
         return message

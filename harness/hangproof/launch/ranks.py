@@ -32,7 +32,7 @@ class Ranks:
         self._job, self._folder = job, folder
         self._servers: list[ForkServer] = []
         self._output = OutputPump(echo)
-        self._lease = Lease()
+        self._lease = Lease(job.python)
 
     def start(self, reused: bool, signals: Sequence[int]) -> None:
         """Start every rank, unless a signal arrives first. `reused` says that more jobs will follow."""

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+import functools
 import importlib.machinery
 import importlib.util
+import json
 import os
+import subprocess
 import sys
 import warnings
 import zipfile
@@ -13,6 +16,7 @@ from collections.abc import Iterator
 
 from hangproof.model.errors import UsageError
 from hangproof.model.job import Command, Function, Job, Module, Script
+from hangproof.rank.forkserver import modules, protocol
 
 FRAMEWORKS = ("torch", "pytorch_lightning", "lightning")
 # The first DDP model or optimizer imports this, which takes as long as importing torch.
@@ -43,7 +47,7 @@ def modules_to_preload(job: Job, reused: bool) -> tuple[str, ...]:
         return ()
     if isinstance(job.target, Function):
         return modules_for(job.target)
-    scan = _Scan(search_path(job) + _python_path(job))
+    scan = _Scan(search_path(job) + _python_path(job), job.python)
     for file in list(_files_run(job)):
         scan.follow(file)
     if job.start is None and not scan.is_safe():
@@ -58,9 +62,9 @@ def modules_for(function: Function) -> tuple[str, ...]:
 class _Scan:
     """Follow a program's first statements, through its own modules, until one could have an effect."""
 
-    def __init__(self, folders: list[str]) -> None:
+    def __init__(self, folders: list[str], python: str) -> None:
         self.leading: list[str] = []  # frameworks that are imported before that point
-        self._folders = folders
+        self._folders, self._python = folders, python
         self._seen: set[str] = set()
         self._stopped = False
         self._sets_late_variable = False
@@ -86,7 +90,7 @@ class _Scan:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._import(statement, file)
             elif isinstance(statement, ast.Try) and (first := _first_import(statement)) and not self._stopped:
-                missing = not (_locate(first, self._folders) or importlib.util.find_spec(first))
+                missing = not (_locate(first, self._folders) or _installed(first, self._python))
                 taken = statement.handlers[0].body if missing else statement.body + statement.orelse
                 self._statements(taken + statement.finalbody, file)
             elif not _is_inert(statement):
@@ -104,7 +108,7 @@ class _Scan:
                 self.follow(own_file)
             if own or self._stopped or top in sys.stdlib_module_names or top == "numpy":
                 continue
-            if top in FRAMEWORKS and importlib.util.find_spec(top):
+            if top in FRAMEWORKS and _installed(top, self._python):
                 self.leading.append(top)
             else:
                 self._stopped = True  # some packages set variables for torch when they are imported
@@ -159,25 +163,40 @@ def _files_run(job: Job) -> Iterator[str]:
         if not path.endswith(".pyc") and not zipfile.is_zipfile(path):
             yield path
     elif isinstance(target, Module):
-        yield from _module_files(target.name, search_path(job) + _python_path(job))
+        yield from _module_files(target.name, search_path(job) + _python_path(job), job.python)
 
 
-def _module_files(name: str, folders: list[str]) -> list[str]:
+def _module_files(name: str, folders: list[str], python: str) -> list[str]:
     if not all(name.split(".")) or "/" in name:
         raise UsageError(f"{name!r} is not a module name")
     top = name.partition(".")[0]
     importlib.invalidate_caches()
     if importlib.machinery.PathFinder.find_spec(top, folders) is None:
-        installed = importlib.util.find_spec(top) if top != "__main__" else None
+        installed = _installed(top, python) if top != "__main__" else None
         if installed is None:
             raise UsageError(f"no such module: {name}")
-        if not installed.has_location:
+        if not installed.file:
             return []
-        depth = 2 if installed.submodule_search_locations else 1
-        folders = [os.path.normpath(os.path.join(str(installed.origin), *[".."] * depth))]
+        depth = 2 if installed.is_package else 1
+        folders = [os.path.normpath(os.path.join(installed.file, *[".."] * depth))]
     if not any(_holds(os.path.join(folder, *name.split("."))) for folder in folders):
         raise UsageError(f"no such module: {name}")
     return _locate(f"{name}.__main__", folders)
+
+
+def _installed(name: str, python: str) -> modules.Location | None:
+    """Where the job's Python finds a top-level module, if it does."""
+    if python == sys.executable:
+        return modules.locate(name)
+    return _ask_other_python(name, python)
+
+
+@functools.cache
+def _ask_other_python(name: str, python: str) -> modules.Location | None:
+    command = protocol.python_calling(modules.__name__, f"print_location({name!a})", python)
+    printed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout
+    found = json.loads(printed.splitlines()[-1]) if printed.endswith(b"]\n") else None
+    return found and modules.Location(*found)
 
 
 def _holds(stem: str) -> bool:

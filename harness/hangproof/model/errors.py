@@ -16,6 +16,10 @@ class UsageError(HangproofError, ValueError):
     """hangproof was called wrongly, and started nothing."""
 
 
+class ImportFailed(HangproofError):
+    """The job's Python could not import torch, or a framework that the job needs."""
+
+
 class JobFailed(AssertionError):
     """The job did not end as expected. The message is the report."""
 

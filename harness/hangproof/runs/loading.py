@@ -19,6 +19,15 @@ from hangproof.runs.index import Census
 from hangproof.runs.node import NODE, Fate, NodeState
 
 
+def read_histories(run_dir: Path) -> list[History]:
+    """The calls of each attempt in a run folder, oldest first."""
+    census = Census()
+    census.discover(RunFolder(run_dir), lambda _: True)
+    for attempt in census.attempts:
+        attempt.read(lambda _: Fate())
+    return [attempt.history for attempt in census.attempts]
+
+
 def open_node(census: Census, folder: RunFolder, notes: list[str]) -> metadata.Description:
     _check_format(folder)
     described, state = metadata.Description(), NodeState()

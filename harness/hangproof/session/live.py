@@ -197,7 +197,7 @@ def check(job: Job) -> None:
     if job.nproc is None:
         return commands.check(job)
     targets.check(job)
-    if job.backend == "nccl" and (shortfall := devices.nccl_shortfall(job.nproc, job.env)):
+    if job.backend == "nccl" and (shortfall := devices.nccl_shortfall(job.nproc, job.env, job.python)):
         raise UsageError(f"{shortfall}; gloo runs on CPU")
     environment.hash_seed(environment.for_rank(job, job.nproc - 1, 0, "", ""))
     return None
