@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hangproof import UsageError
-from hangproof.model.faults import FOR_GOOD, KINDS, aim, parse, parse_all
+from hangproof.faults.parts import FOR_GOOD
+from hangproof.model.faults import KINDS, aim, parse, parse_all
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,8 @@ from hangproof.model.faults import FOR_GOOD, KINDS, aim, parse, parse_all
     ],
 )
 def test_a_spec(spec, expected):
-    assert parse(spec)._asdict().items() >= expected.items()
+    fault = parse(spec)
+    assert (fault._asdict() | fault.options._asdict()).items() >= expected.items()
 
 
 @pytest.mark.parametrize(

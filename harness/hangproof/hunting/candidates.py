@@ -10,37 +10,15 @@ from typing import NamedTuple, TypeVar
 
 from hypothesis import strategies as st
 
+from hangproof.faults.kinds import KINDS
 from hangproof.model.faults import aim, base_of
 from hangproof.model.history import CallSite, History
 
-# For each kind: the points at which it is tried, and its sizes, the likeliest to matter first.
-DISTURBANCES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "raise": (("forward", "backward"), ("",)),
-    "nan": (("forward", "metric"), ("", "times=all")),
-    "skew": (
-        ("metric", "forward"),
-        (
-            "by=1000",
-            "by=-1000",
-            "by=1000,times=all",
-            "by=-0.9",
-            "by=1",
-            "by=-1000,times=all",
-            "by=0.01",
-            "by=-0.01",
-        ),
-    ),
-    "clock": (("step", "collective", "batch"), ("seconds=86400", "seconds=-86400", "seconds=100")),
-    "disk-full": (("checkpoint",), ("",)),
-    "delay": (("collective", "checkpoint", "step"), ("seconds=0.05",)),
-    "short-data": (("batch",), ("",)),
-    "terminate": (("step",), ("",)),
-}
-_LONG_DELAY = "seconds=3"  # for jobs with short timeouts of their own. It costs a dozen other trials
-_TRIALS_PER_LONG_DELAY = 60
+_HUNTED = {name: kind.hunted for name, kind in KINDS.items() if kind.hunted}
+DISTURBANCES = dict(sorted(_HUNTED.items(), key=lambda item: item[1].order))
+APART = tuple(name for name, hunted in DISTURBANCES.items() if hunted.apart)
+_TRIALS_PER_SLOW_ONE = 60
 T = TypeVar("T")
-# These break stock DDP and Lightning too, so they would hide every other finding.
-APART = ("short-data", "terminate")
 
 
 class Place(NamedTuple):
@@ -69,7 +47,10 @@ class Target(NamedTuple):
 
 
 def places_in(history: History) -> list[Place]:
-    """In the order in which the job reaches them. Calls below one line of the user's and one caller are one place."""
+    """List a job's places, in the order in which it reaches them.
+
+    Calls below one line of the user's and one caller in a framework are one place.
+    """
     places: dict[object, Place] = {}
     for rank, log in history.ranks.items():
         for site, numbers in log.visits.items():
@@ -84,8 +65,8 @@ def places_in(history: History) -> list[Place]:
 def targets_in(places: Sequence[Place], kinds: Sequence[str]) -> list[Target]:
     return [
         Target(kind, place)
-        for kind, (points, _) in DISTURBANCES.items()
-        for point in points
+        for kind, hunted in DISTURBANCES.items()
+        for point in hunted.points
         for place in places
         if kind in kinds
         and base_of(place.point) == point
@@ -94,18 +75,20 @@ def targets_in(places: Sequence[Place], kinds: Sequence[str]) -> list[Target]:
 
 
 def sweep(targets: Sequence[Target], seed: int) -> Iterator[tuple[Target, Candidate]]:
-    """Every target once. Then the kinds take turns, so that one with many sites does not crowd the others out."""
+    """Yield every target once. Then the kinds take turns, so that one with many sites crowds no other out."""
     chance = random.Random(seed)
     ways = [[(target, way) for way in _ways(target, chance)] for target in targets]
     firsts = [own[0] for own in ways]
     yield from firsts
     slow = [
-        (target, way._replace(size=_LONG_DELAY)) for target, way in reversed(firsts) if way.kind == "delay"
+        (target, way._replace(size=size))
+        for target, way in reversed(firsts)
+        if (size := DISTURBANCES[way.kind].slow_size)
     ]
     kinds = [_in_turn([own[1:] for own in ways if own[0][0].kind == kind]) for kind in DISTURBANCES]
     for count, trial in enumerate(_in_turn(kinds), start=1):
         yield trial
-        if count % _TRIALS_PER_LONG_DELAY == 0 and slow:
+        if count % _TRIALS_PER_SLOW_ONE == 0 and slow:
             yield slow.pop(0)
     yield from slow
 
@@ -115,7 +98,7 @@ def _in_turn(queues: Sequence[Iterable[T]]) -> Iterator[T]:
 
 
 def combinations(targets: Sequence[Target], max_size: int) -> st.SearchStrategy[list[Candidate]]:
-    """Hypothesis shrinks these towards fewer and earlier faults."""
+    """A strategy for lists of faults. Hypothesis shrinks them towards fewer and earlier faults."""
 
     def at(target: Target) -> st.SearchStrategy[Candidate]:
         kind, place = target
@@ -123,29 +106,24 @@ def combinations(targets: Sequence[Target], max_size: int) -> st.SearchStrategy[
         return st.builds(
             lambda visit, size: Candidate(kind, visit[1], place.point, visit[0], size),
             st.sampled_from(visits),
-            st.sampled_from(DISTURBANCES[kind][1]),
+            st.sampled_from(DISTURBANCES[kind].sizes),
         )
 
     return st.lists(st.sampled_from(targets).flatmap(at), min_size=1, max_size=max_size, unique=True)
 
 
 def _ways(target: Target, chance: random.Random) -> list[Candidate]:
-    """Each size once, half way through the job, as state such as "the best so far" needs a past. Then elsewhere."""
+    """Order a target's faults. Each size comes first half way through the job: "the best so far" needs a past."""
     kind, place = target
-    sizes, ranks = DISTURBANCES[kind][1], sorted(place.visits, reverse=True)
+    sizes, ranks = DISTURBANCES[kind].sizes, sorted(place.visits, reverse=True)
     ranks = ranks[:1] + ranks[-1:] if len(ranks) > 1 else ranks  # rank 0 is special, and the others alike
     ways = []
     for rank in ranks:
         visits = place.visits[rank]
         moments = [visits[len(visits) // 2], visits[-1], visits[0], chance.choice(visits)]
         for (when, nth), (how, size) in itertools.product(enumerate(moments), enumerate(sizes)):
-            ways.append(
-                (
-                    how + when + (rank != ranks[0]),
-                    chance.random(),
-                    Candidate(kind, rank, place.point, nth, size),
-                )
-            )
+            lateness = how + when + (0 if rank == ranks[0] else 1)
+            ways.append((lateness, chance.random(), Candidate(kind, rank, place.point, nth, size)))
     return list(dict.fromkeys(way for *_, way in sorted(ways)))
 
 

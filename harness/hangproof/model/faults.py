@@ -1,19 +1,20 @@
-"""Faults: `KIND:key=value,...`. docs/faults.md describes them for users."""
+"""Parse a fault's spec, `KIND:key=value,...`. The kinds themselves are in `faults/kinds.py`."""
 
 from __future__ import annotations
 
 import builtins
-import math
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hangproof.faults import VARIABLE as VARIABLE
+from hangproof.faults.kinds import KINDS as KINDS
+from hangproof.faults.parts import FOR_GOOD, Options, ShiftsClock
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
+from hangproof.model.verdict import Cause
 from hangproof.model.wording import count_of, name_ranks
 
-VARIABLE = "HANGPROOF_FAULTS"  # a JSON list of specs. Even an empty one has the ranks record their points
-FOR_GOOD = math.inf
 OPS = tuple(
     "all_reduce all_gather reduce_scatter all_to_all barrier monitored_barrier broadcast gather scatter "
     "reduce send recv".split()
@@ -35,35 +36,6 @@ _COUNTED = ("step", "forward", "backward", "batch", "checkpoint")  # `step=5` is
 _NAMED = ("op", "hook", "metric")  # `op=barrier,nth=5` is the fifth
 
 
-class Kind(NamedTuple):
-    keys: tuple[str, ...] = ()
-    acts_on: tuple[str, ...] = ()  # if any: aimed elsewhere, it waits for the next of the first of these
-
-
-KINDS = {
-    "kill": Kind(),
-    "terminate": Kind(),
-    "interrupt": Kind(),
-    "segfault": Kind(),
-    "exit": Kind(("code",)),
-    "freeze": Kind(("seconds",)),
-    "hold-gil": Kind(("seconds",)),
-    "delay": Kind(("seconds",)),
-    "raise": Kind(("error",)),
-    "skip": Kind(("times",), ("collective",)),
-    "duplicate": Kind(("times",), ("collective",)),
-    "corrupt": Kind(("times",), ("collective",)),
-    "disconnect": Kind(),
-    "disk-full": Kind(("times",), ("checkpoint",)),
-    "torn-write": Kind((), ("checkpoint",)),
-    "nan": Kind(("times",), ("forward", "metric")),
-    "skew": Kind(("by", "times"), ("forward", "metric")),
-    "short-data": Kind((), ("batch",)),
-    "clock": Kind(("seconds",)),
-}
-_SECONDS = {"delay": 1.0, "clock": 86400.0}
-
-
 class Fault(NamedTuple):
     spec: str
     kind: str
@@ -71,21 +43,30 @@ class Fault(NamedTuple):
     point: str  # "collective", one of the counted points, or a named one such as "op=barrier"
     nth: int
     attempt: int
-    seconds: float
-    times: float
-    by: float
-    code: int
-    error: str
+    options: Options
+
+    @property
+    def acts_on(self) -> tuple[str, ...]:
+        """The points whose data it needs, if any."""
+        return KINDS[self.kind].acts_on
 
     @property
     def breaks_any_job(self) -> bool:
-        stops = self.kind in ("freeze", "hold-gil") and self.seconds == FOR_GOOD
-        return (
-            stops or self.kind in ("skip", "duplicate", "disconnect") or (self.kind, self.code) == ("exit", 0)
-        )
+        return KINDS[self.kind].judged.breaks_any_job(self.options)
+
+    @property
+    def leaves_no_stack(self) -> bool:
+        return KINDS[self.kind].judged.leaves_no_stack
+
+    @property
+    def cause(self) -> Cause | None:
+        """What the verdict names, where the failure is this fault itself."""
+        name = KINDS[self.kind].judged.cause
+        return Cause(name) if name else None
 
 
 def base_of(point: str) -> str:
+    """The point without its name: "collective" for "op=barrier", and "metric" for "metric=loss"."""
     key = point.partition("=")[0]
     return "collective" if key == "op" else key
 
@@ -98,7 +79,7 @@ def aim(point: str, nth: int) -> str:
 
 
 def parse_all(specs: object, nproc: int | None = None) -> tuple[Fault, ...]:
-    """`nproc` is given where hangproof launches the ranks, and so will not restart them."""
+    """Parse a list of specs. `nproc` is given where hangproof launches the ranks, and so will not restart them."""
     if isinstance(specs, (str, bytes)) or not isinstance(specs, Iterable):
         raise UsageError(f"faults= takes a list, as in faults=['kill:rank=1,step=3'], not {specs!r}")
     faults = tuple(map(parse, specs))
@@ -134,26 +115,31 @@ def _parse(spec: str) -> Fault:
         if not value or key in given:
             raise UsageError(f"{key} needs one value, as in {key}=...")
         given[key] = value
-    seconds = _number(given, "seconds", _SECONDS.get(kind, FOR_GOOD))
-    if seconds <= 0 and kind != "clock":
+    defaults = KINDS[kind].defaults
+    seconds = _number(given, "seconds", defaults.seconds)
+    if seconds <= 0 and not isinstance(KINDS[kind].effect, ShiftsClock):
         raise UsageError("seconds must be more than 0")
-    return Fault(
-        spec,
-        kind,
-        _ranks(given.get("rank", "0")),
-        *_point(kind, given),
-        _whole(given, "attempt"),
-        seconds,
-        FOR_GOOD if given.get("times") == "all" else _whole(given, "times"),
-        _number(given, "by", 1.0),
-        _whole(given, "code", 0, 255),
-        _error(given.get("error", "")),
+    ranks = _ranks(given.get("rank", "0"))
+    point, nth = _point(kind, given)
+    attempt = _whole(given, "attempt")
+    options = Options(
+        seconds=seconds,
+        times=_times(given) if "times" in given else defaults.times,
+        by=_number(given, "by", defaults.by),
+        code=_whole(given, "code", 0, 255) if "code" in given else defaults.code,
+        error=_error(given.get("error", defaults.error)),
     )
+    return Fault(spec, kind, ranks, point, nth, attempt, options)
+
+
+def _times(given: dict[str, str]) -> float:
+    return FOR_GOOD if given["times"] == "all" else _whole(given, "times")
 
 
 def _point(kind: str, given: dict[str, str]) -> tuple[str, int]:
     keys = [key for key in given if key in (*_NAMED, *_COUNTED)]
-    keys += ["nth"] if "nth" in given and set(keys) & set(_COUNTED) else []
+    if "nth" in given and set(keys) & set(_COUNTED):
+        keys.append("nth")
     if len(keys) > 1:
         raise UsageError(f"a fault has one point, but this has {' and '.join(keys)}")
     if keys and keys[0] in _COUNTED:
@@ -189,7 +175,7 @@ def _number(given: dict[str, str], key: str, default: float) -> float:
 
 
 def _error(name: str) -> str:
-    """Other modules' classes are looked up in the rank."""
+    """Check a built-in exception's name. Other modules' classes are looked up in the rank."""
     if name and "." not in name:
         known = [n for n, v in vars(builtins).items() if isinstance(v, type) and issubclass(v, BaseException)]
         check_choice("error", name, ["OutOfMemoryError", *known], listed=False)

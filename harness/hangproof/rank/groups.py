@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from hangproof.model.faults import VARIABLE as FAULTS
+from hangproof.faults import VARIABLE as FAULTS
 from hangproof.model.operations import QUEUEING_BACKENDS, Group
 from hangproof.rank import accelerators, queueing, rendezvous
 from hangproof.rank import recorder as recording

@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from hangproof import faults
 from hangproof.ledger import exits
-from hangproof.model import faults
 from hangproof.rank import endings, rendezvous, watched
 from hangproof.rank import recorder as recording
 from hangproof.rank.patching import wrap

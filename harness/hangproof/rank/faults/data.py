@@ -51,7 +51,7 @@ def _changed(trap: traps.Trap, found: list[object], value: Any) -> Any:
     if trap.fault.kind == "nan":
         return value * math.nan
     size = value.detach().abs().clamp(min=1) if isinstance(value, torch.Tensor) else max(abs(value), 1)
-    return value + trap.fault.by * size
+    return value + trap.fault.options.by * size
 
 
 def _is_number(value: object) -> bool:

@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from hangproof.faults.parts import FOR_GOOD, OnProcess, Raises
 from hangproof.ledger import records
-from hangproof.model.faults import FOR_GOOD, KINDS, Fault, base_of
+from hangproof.model.faults import KINDS, Fault, base_of
 from hangproof.rank import recorder as recording
-from hangproof.rank.faults import effects
+from hangproof.rank.faults import clock
 
 
 @dataclass
@@ -56,7 +57,7 @@ def reach(point: str) -> list[Trap]:
             if acts_on and fault.point == "step"
             else (aimed_here and _counts[fault.point] == fault.nth)
         )
-        if not trap.armed or trap.sprung >= fault.times:
+        if not trap.armed or trap.sprung >= fault.options.times:
             continue
         if not acts_on:
             _spring_now(trap)
@@ -69,7 +70,8 @@ def spring(trap: Trap) -> None:
     """Record the fault before it acts: it may kill the rank."""
     trap.sprung += 1
     if trap.sprung == 1:
-        pauses = trap.fault.kind in effects.PAUSES and trap.fault.seconds != FOR_GOOD
+        effect = KINDS[trap.fault.kind].effect
+        pauses = isinstance(effect, OnProcess) and effect.pauses and trap.fault.options.seconds != FOR_GOOD
         _record(records.FAULT, "", index=trap.number, count=pauses)
 
 
@@ -88,16 +90,22 @@ def _is_in_step(fault: Fault) -> bool:
 
 def _spring_now(trap: Trap) -> None:
     __tracebackhide__ = True
-    if trap.fault.kind == "raise":
-        error = effects.exception(trap.fault.error)
-        if error is None:
+    effect, options = KINDS[trap.fault.kind].effect, trap.fault.options
+    if isinstance(effect, Raises):
+        try:
+            error = effect.make_error(options)
+        except Exception as problem:
+            recording.warn(f"cannot raise {options.error} ({problem})")
             trap.armed = False
             return
         spring(trap)
         raise watching(error)
     spring(trap)
     try:
-        effects.happen(trap.fault)
+        if isinstance(effect, OnProcess):
+            effect.act(options)
+        else:
+            clock.jump(options.seconds)
     finally:
         if recording.active:
             recording.active.note(records.FAULT_OVER)
