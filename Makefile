@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-exhaustive test-gpu test-releases endurance lint bench install
+.PHONY: demo test test-exhaustive test-gpu test-releases record record-reports endurance lint bench install
 
 demo: install
 	$(BIN)/hangproof repros --verbose log_dir_rank_zero
@@ -16,6 +16,14 @@ test: install
 
 test-exhaustive: install
 	$(BIN)/pytest -n 2 -m exhaustive
+
+# Without ONLY, the runs of tests that no longer exist go too.
+record: install
+	$(if $(ONLY),,rm -rf tests/judge/recorded)
+	$(BIN)/pytest tests/judge -m replay --record=runs $(ONLY)
+
+record-reports: install
+	$(BIN)/pytest tests/judge -m replay --record=reports $(ONLY)
 
 test-gpu: install
 	$(BIN)/hangproof doctor

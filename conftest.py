@@ -20,6 +20,14 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--record",
+        choices=["runs", "reports"],
+        help="store the replay tests' runs and reports again, or only their reports",
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The catalogue's tests are installed, and run where this marker is unknown. So they get it here."""

@@ -3,6 +3,8 @@ import pytest
 import hangproof
 from support import PRELUDE, write_job
 
+pytest.register_assert_rewrite("recordings")
+
 
 @pytest.fixture
 def watch(tmp_path, monkeypatch):

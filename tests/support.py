@@ -37,6 +37,11 @@ def marked_lines(path):
     ]
 
 
+def assert_names_the_marked_line(verdict, script="job.py"):
+    first = verdict.sites[0]
+    assert (Path(first.file).name, [first.line]) == (Path(script).name, marked_lines(script)), verdict.report
+
+
 def command(*args, cwd, **options):
     return subprocess.run([*HANGPROOF, *map(str, args)], cwd=cwd, capture_output=True, text=True, **options)
 

@@ -61,20 +61,24 @@ def test_scenario(scenario, backend, nproc, fixed, tmp_path, pytestconfig):
     gpus.require(pytestconfig, nproc if backend == "nccl" else 0)
     if reason := scenario.unavailable():
         pytest.skip(reason)
-    verdict = hangproof.run(
+    verdict = run_scenario(scenario, backend, nproc, fixed, tmp_path)
+    assert verdict.world_size == nproc
+    assert_as_expected(scenario, verdict, fixed, tmp_path)
+    assert not fixed or backend in verdict.backend.split(",")
+
+
+def run_scenario(scenario, backend, nproc, fixed, folder):
+    return hangproof.run(
         scenario.script,
         nproc,
         args=["--fixed"] if fixed else [],
         backend=backend,
-        cwd=tmp_path,
-        out=tmp_path / "run",
+        cwd=folder,
+        out=folder / "run",
         stall=scenario.stall(fixed, backend),
         env={"PYTHONHASHSEED": "random"},
         check=False,
     )
-    assert verdict.world_size == nproc
-    assert_as_expected(scenario, verdict, fixed, tmp_path)
-    assert not fixed or backend in verdict.backend.split(",")
 
 
 def assert_as_expected(scenario, verdict, fixed, tmp_path):

@@ -1,8 +1,11 @@
 """Real gloo jobs with a bug. The line that ends in `# here` must come first in `sites`."""
 
+from pathlib import Path
+
 import pytest
 
-from support import marked_lines
+from recordings import first_proof
+from support import assert_names_the_marked_line
 
 TRAINING = """
 model = DDP(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)))
@@ -298,26 +301,34 @@ def assert_diagnosed(verdict, outcome, cause, culprits):
     assert (verdict.outcome, verdict.cause, verdict.culprit_ranks) == (outcome, cause, culprits), (
         verdict.report
     )
-    assert verdict.sites[0].line in marked_lines(verdict.sites[0].file), verdict.report
+    assert_names_the_marked_line(verdict)
 
 
 @pytest.mark.parametrize(("body", "nproc", "outcome", "cause", "culprits"), PROVABLE)
-def test_proven_without_waiting_for_a_limit(run_job, body, nproc, outcome, cause, culprits):
-    verdict = run_job(body, nproc, stall=3600)
+def test_proven(judge_job, body, nproc, outcome, cause, culprits):
+    verdict = judge_job(body, nproc, stall=3600)  # so only a proof ends it
     assert_diagnosed(verdict, outcome, cause, culprits)
     assert verdict.certain
 
 
 @pytest.mark.parametrize(("body", "nproc", "outcome", "cause", "culprits"), UNPROVABLE)
-def test_inferred_and_marked_so(run_job, body, nproc, outcome, cause, culprits):
-    verdict = run_job(body, nproc, stall=2)
+def test_inferred(judge_job, body, nproc, outcome, cause, culprits):
+    verdict = judge_job(body, nproc, stall=2)
     assert_diagnosed(verdict, outcome, cause, culprits)
     assert not verdict.certain
     assert "(not certain)" in verdict.report
 
 
-def test_a_stall_shows_every_ranks_stack(run_job):
-    verdict = run_job("if rank == 2:\n    time.sleep(999)\ndist.barrier()\n", 3, stall=2)
+@pytest.mark.parametrize("op", ["dist.barrier()", "dist.recv(x, 1)"], ids=["mismatch", "endless wait"])
+@pytest.mark.replay
+def test_a_prefix_of_a_broken_job_is_a_proof(replay_job, op):
+    """The check that every correct job passes can fail."""
+    verdict = replay_job(f"if rank == 0:\n    {op}\ndist.all_reduce(x)\n")
+    assert first_proof(Path(verdict.run_dir), may_exit=False)
+
+
+def test_a_stall_shows_every_ranks_stack(judge_job):
+    verdict = judge_job("if rank == 2:\n    time.sleep(999)\ndist.barrier()\n", 3, stall=2)
     innermost = {
         stack["rank"]: [frame["line"] for frame in stack["frames"] if not frame["library"]][-1]
         for stack in verdict.stacks
@@ -327,8 +338,8 @@ def test_a_stall_shows_every_ranks_stack(run_job):
     assert "rank 2:" in verdict.report
 
 
-def test_a_working_job_ends_at_the_timeout_not_at_the_stall_limit(run_job):
-    verdict = run_job("while rank:\n    sum(range(10_000))  # here\ndist.barrier()\n", stall=2, timeout=4)
+def test_a_working_job_ends_at_the_timeout_not_at_the_stall_limit(judge_job):
+    verdict = judge_job("while rank:\n    sum(range(10_000))  # here\ndist.barrier()\n", stall=2, timeout=4)
     assert (verdict.outcome, verdict.cause, verdict.certain) == ("timeout", "time-limit", False)
     assert verdict.culprit_ranks == [1]
     assert {stack["rank"] for stack in verdict.stacks} == {0, 1}

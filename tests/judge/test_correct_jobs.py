@@ -1,6 +1,10 @@
 """Correct jobs that look suspicious. None may be called broken."""
 
+from pathlib import Path
+
 import pytest
+
+from recordings import first_proof
 
 JOBS = {
     "slow rank": """
@@ -204,8 +208,18 @@ dist.barrier()
 
 @pytest.mark.parametrize("nproc", [2, 3])
 @pytest.mark.parametrize("body", JOBS.values(), ids=JOBS)
-def test_passes(run_job, body, nproc):
-    verdict = run_job(body, nproc)
+@pytest.mark.replay
+def test_every_prefix(replay_job, body, nproc):
+    verdict = replay_job(body, nproc)
+    assert (verdict.outcome, verdict.cause, verdict.sites) == ("pass", None, []), verdict.report
+    # That job does wait for a rank that has exited. The supervisor gives gloo time to raise the error.
+    may_exit = body != JOBS["caught loss of a peer"]
+    assert first_proof(Path(verdict.run_dir), may_exit) is None
+
+
+@pytest.mark.parametrize("body", JOBS.values(), ids=JOBS)
+def test_passes(run_job, body):
+    verdict = run_job(body)
     assert (verdict.outcome, verdict.cause, verdict.sites) == ("pass", None, []), verdict.report
 
 

@@ -4,10 +4,14 @@ from pathlib import Path
 import pytest
 
 import hangproof
-from support import marked_lines
+from support import assert_names_the_marked_line
 
 
-@pytest.mark.parametrize("nproc", [2, 4])
+@pytest.mark.parametrize(
+    ("judge_job", "nproc"),
+    [("live", 2), *(pytest.param("replayed", nproc, marks=pytest.mark.replay) for nproc in (2, 4))],
+    indirect=["judge_job"],
+)
 @pytest.mark.parametrize(
     ("failure", "cause", "code"),
     [
@@ -15,17 +19,18 @@ from support import marked_lines
         ("sys.exit(3)", "exit-status", 3),
         ("__import__('ctypes').string_at(0)", "killed", -signal.SIGSEGV),
     ],
+    ids=["exception", "exit", "signal"],
 )
-def test_the_first_failure_is_shown_not_its_peers_lost_connections(run_job, nproc, failure, cause, code):
-    verdict = run_job(f"dist.barrier()\nif rank == 1:\n    {failure}  # here\ndist.all_reduce(x)\n", nproc)
+def test_the_first_failure_is_shown_not_its_peers_lost_connections(judge_job, nproc, failure, cause, code):
+    verdict = judge_job(f"dist.barrier()\nif rank == 1:\n    {failure}  # here\ndist.all_reduce(x)\n", nproc)
     assert (verdict.outcome, verdict.cause, verdict.culprit_ranks) == ("crash", cause, [1])
-    assert [verdict.sites[0].line] == marked_lines(verdict.sites[0].file)
+    assert_names_the_marked_line(verdict)
     assert verdict.exit_codes[1] == code
     assert "Connection" not in verdict.report
 
 
-def test_a_rank_that_is_slow_to_exit_is_still_the_first_failure(run_job):
-    verdict = run_job("""
+def test_a_rank_that_is_slow_to_exit_is_still_the_first_failure(judge_job):
+    verdict = judge_job("""
         import atexit
         atexit.register(time.sleep, rank * 1.5)
         try:
@@ -37,13 +42,13 @@ def test_a_rank_that_is_slow_to_exit_is_still_the_first_failure(run_job):
     assert verdict.summary == "rank 1 raised ZeroDivisionError: division by zero"
 
 
-def test_ranks_that_exit_from_one_line_with_different_statuses_are_told_apart(run_job):
-    verdict = run_job("dist.barrier()\nsys.exit(3 + rank)\n")
+def test_ranks_that_exit_from_one_line_with_different_statuses_are_told_apart(judge_job):
+    verdict = judge_job("dist.barrier()\nsys.exit(3 + rank)\n")
     assert verdict.summary in ("rank 0 exited with status 3", "rank 1 exited with status 4")
 
 
-def test_a_killed_rank_is_named_while_its_peer_is_in_backward(run_job):
-    verdict = run_job("""
+def test_a_killed_rank_is_named_while_its_peer_is_in_backward(judge_job):
+    verdict = judge_job("""
         model = DDP(nn.Linear(4, 1))
         for step in range(3):
             if (rank, step) == (0, 2):
@@ -60,8 +65,8 @@ def test_a_ranks_traceback_has_no_frame_of_ours(run_job):
     assert str(Path(hangproof.__file__).parent) not in printed
 
 
-def test_a_late_rank_is_blamed_for_its_peers_timeout(run_job):
-    verdict = run_job("""
+def test_a_late_rank_is_blamed_for_its_peers_timeout(judge_job):
+    verdict = judge_job("""
         from datetime import timedelta
         dist.barrier()
         dist.group.WORLD.set_timeout(timedelta(seconds=0.5))
@@ -70,11 +75,11 @@ def test_a_late_rank_is_blamed_for_its_peers_timeout(run_job):
         dist.all_reduce(x)
     """)
     assert (verdict.outcome, verdict.culprit_ranks, verdict.certain) == ("hang", [1], False)
-    assert [verdict.sites[0].line] == marked_lines(verdict.sites[0].file)
+    assert_names_the_marked_line(verdict)
 
 
-def test_ranks_that_form_no_group_do_not_pass(run_job):
-    verdict = run_job("print(torch.ones(1))\n", prelude="import torch\n")
+def test_ranks_that_form_no_group_do_not_pass(judge_job):
+    verdict = judge_job("print(torch.ones(1))\n", prelude="import torch\n")
     assert (verdict.outcome, verdict.cause, verdict.exit_codes) == (
         "inconclusive",
         "no-process-group",
@@ -82,19 +87,19 @@ def test_ranks_that_form_no_group_do_not_pass(run_job):
     )
 
 
-def test_ranks_that_each_form_their_own_group_do_not_pass(run_job):
+def test_ranks_that_each_form_their_own_group_do_not_pass(judge_job):
     body = "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\ndist.barrier()\n"
-    assert run_job(body, prelude="import torch.distributed as dist\n").cause == "no-process-group"
+    assert judge_job(body, prelude="import torch.distributed as dist\n").cause == "no-process-group"
 
 
-def test_a_rank_that_never_joins_is_named(run_job):
+def test_a_rank_that_never_joins_is_named(judge_job):
     body = "if os.environ['RANK'] == '0':\n    dist.init_process_group('gloo')\n"
-    verdict = run_job(body, prelude="import os, torch.distributed as dist\n")
+    verdict = judge_job(body, prelude="import os, torch.distributed as dist\n")
     assert (verdict.outcome, verdict.certain, verdict.sites[0].line) == ("hang", True, 3)
 
 
-def test_one_rank_passes(run_job):
-    verdict = run_job("dist.all_reduce(x)\n", 1, backend="gloo")
+def test_one_rank_passes(judge_job):
+    verdict = judge_job("dist.all_reduce(x)\n", 1, backend="gloo")
     assert (verdict.outcome, verdict.world_size, verdict.backend, verdict.collectives) == (
         "pass",
         1,
@@ -103,12 +108,12 @@ def test_one_rank_passes(run_job):
     )
 
 
-def test_ranks_that_renumber_themselves_are_not_judged(run_job):
+def test_ranks_that_renumber_themselves_are_not_judged(judge_job):
     body = """
         dist.init_process_group("gloo", rank=1 - int(os.environ["RANK"]), world_size=2)
         dist.send(torch.ones(1), 1) if dist.get_rank() == 0 else dist.recv(torch.ones(1), 0)
         dist.barrier()
     """
-    verdict = run_job(body, prelude="import os, torch, torch.distributed as dist\n")
+    verdict = judge_job(body, prelude="import os, torch, torch.distributed as dist\n")
     assert (verdict.outcome, verdict.cause) == ("inconclusive", "missing-record")
     assert "a group was joined as rank 1 of 2" in verdict.report

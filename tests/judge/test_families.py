@@ -1,10 +1,12 @@
 """Other forms of the families that the catalogue shows once. The line that ends in `# here` comes first."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
-from support import PRELUDE, marked_lines
+from recordings import first_proof
+from support import PRELUDE, assert_names_the_marked_line
 
 FSDP = """
 from torch.distributed.fsdp import fully_shard
@@ -167,10 +169,10 @@ sync({"a": x})
 
 
 @pytest.mark.parametrize(("cause", "culprits", "body"), BROKEN.values(), ids=BROKEN)
-def test_a_bug(run_job, cause, culprits, body):
-    verdict = run_job(body, stall=2 if "thread" in body else 60)
+def test_a_bug(judge_job, cause, culprits, body):
+    verdict = judge_job(body, stall=2 if "thread" in body else 60)
     assert (verdict.cause, verdict.culprit_ranks) == (cause, culprits), verdict.report
-    assert [verdict.sites[0].line] == marked_lines(verdict.sites[0].file), verdict.report
+    assert_names_the_marked_line(verdict)
 
 
 @pytest.mark.parametrize("body", CORRECT.values(), ids=CORRECT)
@@ -179,7 +181,15 @@ def test_a_correct_job(run_job, body):
     assert verdict.outcome == "pass", verdict.report
 
 
-def test_a_rank_that_skips_in_a_sub_group_is_not_outvoted_by_ranks_outside_it(run_job):
+@pytest.mark.parametrize("body", CORRECT.values(), ids=CORRECT)
+@pytest.mark.replay
+def test_every_prefix(replay_job, body):
+    verdict = replay_job(body)
+    assert verdict.outcome == "pass", verdict.report
+    assert first_proof(Path(verdict.run_dir)) is None
+
+
+def test_a_rank_that_skips_in_a_sub_group_is_not_outvoted_by_ranks_outside_it(judge_job):
     body = """
     pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
     for step in range(3):
@@ -187,7 +197,7 @@ def test_a_rank_that_skips_in_a_sub_group_is_not_outvoted_by_ranks_outside_it(ru
             dist.all_reduce(x, group=pair)
         dist.barrier()
     """
-    verdict = run_job(body, 4)
+    verdict = judge_job(body, 4)
     assert (verdict.cause, verdict.culprit_ranks) == ("skipped-collective", [2]), verdict.report
 
 
@@ -207,7 +217,7 @@ def test_an_exception_that_is_swallowed_in_silence(run_job):
     assert seen or "the `try` on line 11 swallows an exception" in verdict.report
 
 
-def test_a_spawned_dataloader_worker_shows_its_line(run_job):
+def test_a_spawned_dataloader_worker_shows_its_line(judge_job):
     body = """
     import os, threading, torch, torch.distributed as dist
     class Samples(list):
@@ -220,18 +230,19 @@ def test_a_spawned_dataloader_worker_shows_its_line(run_job):
         for batch in torch.utils.data.DataLoader(Samples([0]), num_workers=1, multiprocessing_context="spawn"):
             dist.all_reduce(batch)
     """
-    verdict = run_job(body, prelude="", stall=3)
-    assert (verdict.culprit_ranks, [verdict.sites[0].line]) == ([1], marked_lines("job.py")), verdict.report
+    verdict = judge_job(body, prelude="", stall=3)
+    assert verdict.culprit_ranks == [1], verdict.report
+    assert_names_the_marked_line(verdict)
 
 
-def test_the_epoch_of_a_plain_loop_is_the_samplers(run_job):
+def test_the_epoch_of_a_plain_loop_is_the_samplers(judge_job):
     body = """
     sampler = torch.utils.data.DistributedSampler(range(8))
     for epoch in range(3):
         sampler.set_epoch(epoch)
         dist.broadcast(x, src=rank if epoch == 2 else 0)
     """
-    assert run_job(body).summary.endswith(", in epoch 2")
+    assert judge_job(body).summary.endswith(", in epoch 2")
 
 
 def test_the_users_code_is_found_when_it_is_installed_as_a_package(run_job, tmp_path):
@@ -242,7 +253,7 @@ def test_the_users_code_is_found_when_it_is_installed_as_a_package(run_job, tmp_
     assert (verdict.sites[0].file, verdict.sites[0].line) == (str(package / "__init__.py"), 10)
 
 
-def test_hugging_faces_trainer_in_its_own_terms(run_job):
+def test_hugging_faces_trainer_in_its_own_terms(judge_job):
     body = """
     import transformers
     class Evaluating(transformers.TrainerCallback):
@@ -255,7 +266,8 @@ def test_hugging_faces_trainer_in_its_own_terms(run_job):
     trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Evaluating()])
     trainer.train()
     """
-    verdict = run_job(body)
-    assert (verdict.culprit_ranks, [verdict.sites[0].line]) == ([0], marked_lines("job.py")), verdict.report
+    verdict = judge_job(body)
+    assert verdict.culprit_ranks == [0], verdict.report
+    assert_names_the_marked_line(verdict)
     assert "Trainer.evaluate" in verdict.summary
     assert verdict.summary.endswith("in epoch 1, after 4 optimizer steps")
