@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from hangproof.runs.loading import read_histories
 from hangproof.upgrades import collectives
 
 JOB = """
@@ -34,7 +35,7 @@ def profile(run_job, tmp_path):
         (folder / "library.py").write_text(f"import torch.distributed as dist\n{helper}\n{functions}")
         verdict = run_job(f"\n    sys.path.append({str(folder)!r}){JOB}")
         assert verdict.outcome == "pass", verdict.report
-        return collectives.profile(collectives.histories_in(Path(verdict.run_dir)))
+        return collectives.profile(read_histories(Path(verdict.run_dir)))
 
     return on_release
 

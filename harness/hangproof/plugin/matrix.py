@@ -38,14 +38,14 @@ class _Teller:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         from hangproof.plugin import outcomes
-        from hangproof.upgrades import collectives
 
         report = yield
         verdict = outcomes.verdict_of(item, call)
         if verdict and verdict.outcome == "pass" and call.when == "call":  # its folder is about to be removed
-            vars(report)["hangproof_collectives"] = collectives.profile(
-                collectives.histories_in(Path(verdict.run_dir))
-            )
+            from hangproof.runs.loading import read_histories
+            from hangproof.upgrades import collectives
+
+            vars(report)["hangproof_collectives"] = collectives.profile(read_histories(Path(verdict.run_dir)))
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -1,4 +1,4 @@
-"""What a matrix runs in each environment. It is plain data, as another Python has to read it."""
+"""What a matrix runs in each environment."""
 
 from __future__ import annotations
 

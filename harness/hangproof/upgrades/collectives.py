@@ -5,16 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hangproof import frameworks
 from hangproof.model.frames import Frame
 from hangproof.model.history import Call, History
 from hangproof.model.operations import FORMING_OPS, STORE_WAIT
-from hangproof.runs.folder import RunFolder
-from hangproof.runs.index import Census
-from hangproof.runs.node import Fate
 
 _INSTALLED = "-packages/"
 # Frames that only pass a collective on. The line that matters is the one that asked for it.
@@ -50,14 +46,6 @@ class Change(NamedTuple):
     kind: str  # "added", "removed" or "repeated"
     source: Source
     sentence: str
-
-
-def histories_in(run_dir: Path) -> list[History]:
-    census = Census()
-    census.discover(RunFolder(run_dir), lambda _: True)
-    for attempt in census.attempts:
-        attempt.read(lambda _: Fate())
-    return [attempt.history for attempt in census.attempts]
 
 
 def profile(histories: Sequence[History]) -> list[dict[str, Any]] | None:
