@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,9 +12,11 @@ from typing import Literal
 from packaging.specifiers import SpecifierSet
 
 from hangproof import Verdict
+from hangproof.model.errors import UsageError
 from hangproof.model.job import DEFAULT_STALL
+from hangproof.model.upgrades import Result, Versions
 from hangproof.upgrades import baseline
-from hangproof.upgrades.results import Result, Versions, installed_versions
+from hangproof.upgrades.versions import installed_versions, release
 
 SCRIPTS = Path(__file__).parent / "scripts"
 RELEASES = Path(__file__).parent / "releases.json"  # what each script did on each release that was tried
@@ -93,9 +95,7 @@ class Scenario:
 
     def known(self, fixed: bool, versions: Versions) -> Result | None:
         """What it did on this release, or else on the nearest one that was tried."""
-        package = "pytorch-lightning" if self.needs_lightning else "torch"
-        release = versions.get(package) or versions.get("lightning", "0")
-        return _measured().result(self.row(fixed), {package: release})
+        return _measured().result(self.row(fixed), {self._package: self._version_in(versions)})
 
     def is_harmless_here(self) -> bool:
         """Whether the bug is known to pass on the installed release."""
@@ -103,17 +103,16 @@ class Scenario:
         return bool(self.cause and known and known.outcome == "pass")
 
     def news(self, outcome: str, fixed: bool) -> str | None:
-        """That upstream has done away with the bug, in a release that is newer than any that was tried."""
+        """Say so if the bug was fixed upstream: it passes, on a release that is newer than any that was tried."""
         versions = installed_versions()
         known = self.known(fixed, versions)
         if fixed or outcome != "pass" or not (known and known.failed):
             return None
-        package = "pytorch-lightning" if self.needs_lightning else "torch"
-        release = versions.get(package) or versions["lightning"]
-        tried = [e.versions[package] for e in _measured().entries if self.name in e.results]
-        if baseline.release(release) <= max(map(baseline.release, tried)):
+        tried = [entry.versions[self._package] for entry in _measured().entries if self.name in entry.results]
+        installed, newest = self._version_in(versions), max(tried, key=release)
+        if release(installed) <= release(newest):
             return None
-        return f"it passes on {package} {release}; on {max(tried, key=baseline.release)} it gave {known}"
+        return f"it passes on {self._package} {installed}; on {newest} it gave {known}"
 
     def surprise(self, verdict: Verdict, fixed: bool) -> str | None:
         """How the verdict differs from the expected one, if it does."""
@@ -132,6 +131,14 @@ class Scenario:
         if [(Path(site.file), site.line) for site in verdict.sites[:1]] != [(self.script, self.line)]:
             return f"expected line {self.line}"
         return None
+
+    @property
+    def _package(self) -> str:
+        """The package whose release decides what the script does."""
+        return "pytorch-lightning" if self.needs_lightning else "torch"
+
+    def _version_in(self, versions: Versions) -> str:
+        return versions.get(self._package) or versions.get("lightning", "0")
 
 
 _with_lightning = functools.partial(Scenario, needs_lightning=True)
@@ -157,7 +164,7 @@ SCENARIOS = (
     _silent("logged_in_another_order", culprits=_rank_zero_or_both, needs_lightning=True),
     # Arguments and parameters
     Scenario(
-        "gather_uneven_shapes", "argument-mismatch", _rank_zero_or_both, False, ("desync",), alone="aborts"
+        "gather_uneven_shapes", "argument-mismatch", _rank_zero_or_both, outcomes=("desync",), alone="aborts"
     ),
     Scenario("unused_parameters", "skipped-collective", _rank_one),
     # Groups, messages, sharding and threads
@@ -190,16 +197,13 @@ HISTORICAL = (
 ALL = (*SCENARIOS, *HISTORICAL)
 
 
-def select(pattern: str, among: Iterable[Scenario] = SCENARIOS) -> list[Scenario]:
-    pattern = pattern.replace("-", "_").removesuffix(".py")
-    return [scenario for scenario in among if fnmatch.fnmatch(scenario.name, f"*{pattern}*")]
-
-
-def of_row(row: str) -> tuple[Scenario, bool]:
-    """The scenario, and whether it is fixed."""
-    return next(
-        (scenario, fixed) for scenario in ALL for fixed in (False, True) if scenario.row(fixed) == row
-    )
+def select(pattern: str, among: Sequence[Scenario] = SCENARIOS) -> list[Scenario]:
+    """The scenarios with this text or glob in their names. There must be one."""
+    glob = f"*{pattern.replace('-', '_').removesuffix('.py')}*"
+    if scenarios := [scenario for scenario in among if fnmatch.fnmatch(scenario.name, glob)]:
+        return scenarios
+    names = ", ".join(scenario.name for scenario in among)
+    raise UsageError(f"no scenario matches {pattern!r}; the catalogue has {names}")
 
 
 @functools.cache

@@ -5,8 +5,9 @@ import re
 import torch
 
 from hangproof import cli
-from hangproof.cli import doctor
+from hangproof.doctor import checks
 from hangproof.model.job import Job, Limits, Script
+from hangproof.report.doctor import as_text
 from support import write_job
 
 
@@ -32,7 +33,7 @@ def test_it_describes_this_machine_and_runs_an_all_reduce(capsys, monkeypatch):
     assert re.search("CPU: FAILED\n.*no-such-card.*\n +GLOO_SOCKET_IFNAME=lo helped", said), said
 
 
-def test_it_says_which_setting_ends_a_stall(tmp_path, capsys, monkeypatch):
+def test_it_says_which_setting_ends_a_stall(tmp_path, monkeypatch):
     monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
     script = write_job(tmp_path, prelude="", body="""
         import os, torch
@@ -42,8 +43,9 @@ def test_it_says_which_setting_ends_a_stall(tmp_path, capsys, monkeypatch):
         checkup.main("queued", "cpu", "unused")
     """)  # fmt: skip
     job = Job(Script(str(script)), limits=Limits(60, 1), cwd=tmp_path)
-    assert not doctor.examine(doctor.Check("the test backend", job, doctor.NCCL_REMEDIES))
-    failed, why, remedy = capsys.readouterr().out.splitlines()
+    found = []
+    assert not checks.run(checks.Check("the test backend", job, checks.NCCL_REMEDIES), found.append)
+    failed, why, remedy = "\n".join(map(as_text, found)).splitlines()
     assert failed.endswith("the test backend: FAILED")
     assert "agreed on all_reduce, the first queued collective" in why
     assert remedy.split()[:2] == ["NCCL_P2P_DISABLE=1", "helped:"]

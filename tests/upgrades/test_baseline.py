@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hangproof.model.errors import UsageError
+from hangproof.model.upgrades import Column, Result
 from hangproof.upgrades import baseline
-from hangproof.upgrades.matrix import Column, Matrix
-from hangproof.upgrades.results import Result
+from hangproof.upgrades.matrix import Reference, compare
 
 # As the first release wrote it. Every later one must read it.
 STORED = (Path(__file__).parent / "baseline-format-1.json").read_text(encoding="utf-8")
@@ -104,7 +104,7 @@ def test_a_release_is_compared_with_the_nearest_older_one(release, outcome):
 
 
 @pytest.mark.parametrize(
-    ("before", "now", "status", "news"),
+    ("before", "now", "status", "improved"),
     [
         ("pass", "hang", 1, False),
         ("pass", "crash", 1, False),
@@ -119,9 +119,10 @@ def test_a_release_is_compared_with_the_nearest_older_one(release, outcome):
         ("pass", "skipped", 2, False),  # as it is the only cell
     ],
 )
-def test_only_a_regression_exits_with_1(before, now, status, news):
-    matrix = Matrix([Column("", "", results={"job": Result(now)})], [], lambda *_: before and Result(before))
-    assert (matrix.exit_status, matrix.cells[0].news) == (status, news)
+def test_only_a_regression_exits_with_1(before, now, status, improved):
+    reference = Reference("baseline", lambda *_: before and Result(before))
+    matrix = compare([Column("", "", results={"job": Result(now)})], [], reference)
+    assert (matrix.exit_status, matrix.cells[0].improvement) == (status, improved)
 
 
 def test_under_pytest(pytester, monkeypatch):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hangproof.cli import main
+from hangproof.model.upgrades import Result
 from hangproof.upgrades.bisection import search
-from hangproof.upgrades.results import Result
 from support import report_in
 
 

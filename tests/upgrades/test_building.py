@@ -15,7 +15,7 @@ from support import processes_in, started, wait_until
 
 
 def build(package, version, *pin_files, said=None):
-    return Builder(sys.executable, pins.load(pin_files), [].append if said is None else said.append).build(
+    return Builder(sys.executable, pin_files, [].append if said is None else said.append).build(
         {package: version}
     )
 

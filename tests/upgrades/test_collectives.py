@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hangproof.runs.loading import read_histories
+from hangproof.report.collective_changes import describe
 from hangproof.upgrades import collectives
 
 JOB = """
@@ -35,7 +35,7 @@ def profile(run_job, tmp_path):
         (folder / "library.py").write_text(f"import torch.distributed as dist\n{helper}\n{functions}")
         verdict = run_job(f"\n    sys.path.append({str(folder)!r}){JOB}")
         assert verdict.outcome == "pass", verdict.report
-        return collectives.profile(read_histories(Path(verdict.run_dir)))
+        return collectives.profile(Path(verdict.run_dir))
 
     return on_release
 
@@ -53,7 +53,7 @@ def test_added_dropped_and_repeated_calls_are_told_apart(profile):
     after = profile(
         batch="dist.broadcast(x, 0); dist.broadcast(x, 0)", epoch="pass", end="dist.barrier(); dist.barrier()"
     )
-    assert [change.sentence for change in collectives.changes(profile(), after)] == [
+    assert [describe(change) for change in collectives.changes(profile(), after)] == [
         "adds a broadcast twice on every step, from library.py:4 in batch",
         "drops an all_reduce that came once in every epoch, from library.py:6 in epoch",
         "makes the barrier from library.py:8 in end twice, not once",

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+from packaging.version import Version
 
 from hangproof.cli import main
 from hangproof.upgrades import running
@@ -92,7 +93,7 @@ def test_a_command_that_leaves_the_environment_is_no_pass(project):
 
 
 def test_a_python_that_is_too_old_to_fork_from_is_watched(project, monkeypatch, capsys):
-    monkeypatch.setattr(running, "_OLDEST_FORK_SERVER", (4, 0))
+    monkeypatch.setattr(running, "_OLDEST_FORK_SERVER", Version("4"))
     write_job(project, "if rank == 0:\n    dist.barrier()\ndist.all_reduce(x)\n")
     (project / "broken").write_text("#!/bin/sh\necho 'libpython is missing' >&2; exit 127\n")
     (project / "broken").chmod(0o755)

@@ -1,24 +1,20 @@
-"""What `hangproof matrix` and `hangproof bisect` share."""
+"""The arguments that `hangproof matrix` and `hangproof bisect` share."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import sys
-import tempfile
 from pathlib import Path
 
-from hangproof.cli.options import add_faults, add_launch_options
+from hangproof.cli.options import add_faults, add_launch_options, add_target
 from hangproof.model.errors import UsageError
-from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Module, check_nproc
+from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Command, Module, Script
 from hangproof.report.text import printable
-from hangproof.session import live
-from hangproof.upgrades import building, environments, pins
-from hangproof.upgrades.cases import Case
+from hangproof.upgrades.cases import Case, JobOptions, Program, case_for
+from hangproof.upgrades.outputs import HOME
 
 TARGET = "SCRIPT [ARGS...] | -m MODULE [ARGS...] | -- COMMAND..."
-HOME = Path(".hangproof")
 
 
 def add_options(parser: argparse.ArgumentParser, written: str) -> None:
@@ -26,69 +22,34 @@ def add_options(parser: argparse.ArgumentParser, written: str) -> None:
     add("--base", metavar="PATH", help="the Python to build environments on (default: this one)")
     add("--pins", action="append", default=[], type=Path, metavar="FILE", help="what else some releases need")
     add_launch_options(parser)
-    add(
-        "--timeout",
-        type=float,
-        default=DEFAULT_TIMEOUT,
-        metavar="S",
-        help=f"for each run (default: {DEFAULT_TIMEOUT:g})",
-    )
-    add(
-        "--stall",
-        type=float,
-        metavar="S",
-        help=f"for each run (default: {DEFAULT_STALL:g}; none for a command)",
-    )
+    each_run = "for each run (default: {:g}{})".format
+    add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="S", help=each_run(DEFAULT_TIMEOUT, ""))
+    add("--stall", type=float, metavar="S", help=each_run(DEFAULT_STALL, "; none for a command"))
     add("--out", type=Path, metavar="DIR", help=f"where to keep {written} and the runs (default: {HOME})")
     add_faults(parser)
+    add_target(parser)
+
+
+def job_options(options: argparse.Namespace) -> JobOptions:
+    return JobOptions(**{name: getattr(options, name) for name in JobOptions._fields})
 
 
 def case_of(options: argparse.Namespace) -> Case | None:
-    if options.module is not None:
-        kind, words = "module", options.module
+    """The job that the command line names, if it names one."""
+    target: Program
+    if options.module == []:
+        raise UsageError("name a module after -m")
+    if options.module:
+        target = Module(options.module[0], tuple(options.module[1:]))
+    elif options.script == ["--"]:
+        raise UsageError("name a command after `--`")
     elif options.script[:1] == ["--"]:
-        kind, words = "command", options.script[1:]
+        target = Command(tuple(options.script[1:]))
     elif options.script:
-        kind, words = "script", options.script
+        target = Script(options.script[0], tuple(options.script[1:]))
     else:
         return None
-    if not words:
-        raise UsageError("name a module after -m" if kind == "module" else "name a command after `--`")
-    case = with_options(options, kind, words)
-    check(case)
-    return case
-
-
-def check(case: Case) -> None:
-    """Whatever would be wrong in every environment is refused now, before any is built."""
-    check_nproc(case.nproc)
-    if case.kind == "command":
-        case.watched(case.words, {}, Path.cwd())  # its program may be only in the other environments
-    elif not isinstance((job := case.job(Path.cwd())).target, Module):  # so may a module
-        live.check(job)
-
-
-def with_options(options: argparse.Namespace, kind: str, words: list[str]) -> Case:
-    return Case(
-        kind,
-        words,
-        options.nproc,
-        options.backend,
-        options.start,
-        options.timeout,
-        options.stall,
-        options.faults,
-    )
-
-
-def builder_of(options: argparse.Namespace) -> building.Builder:
-    return building.Builder(environments.find_python(options.base), pins.load(options.pins), say)
-
-
-def default_out() -> Path:
-    """A read-only working folder is no reason to lose the result."""
-    writable = os.access(HOME if HOME.exists() else ".", os.W_OK)
-    return HOME if writable else Path(tempfile.mkdtemp(prefix="hangproof-"))
+    return case_for(target, job_options(options))
 
 
 def runs_folder(options: argparse.Namespace) -> Path | None:
@@ -96,5 +57,6 @@ def runs_folder(options: argparse.Namespace) -> Path | None:
 
 
 def say(line: str) -> None:
+    """Show progress. Nobody may be listening, which must not end the work."""
     with contextlib.suppress(OSError):
         print(printable(line), file=sys.stderr, flush=True)

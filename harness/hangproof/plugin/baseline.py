@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from hangproof.model.errors import HangproofError
+from hangproof.model.upgrades import Result, is_improvement, is_regression
 from hangproof.model.wording import count_of
 from hangproof.plugin import outcomes
 from hangproof.report.text import printable
-from hangproof.upgrades import baseline, sessions
-from hangproof.upgrades.results import Result, installed_versions, is_news, is_regression
+from hangproof.upgrades import baseline, pytest_results
+from hangproof.upgrades.versions import installed_versions
 
 
 def register(config: pytest.Config) -> None:
@@ -39,7 +40,7 @@ class _Comparison:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
         """A known failure becomes an expected one, before anything has counted it."""
         result = outcomes.result_of(report)
-        sessions.note(self._results, report.nodeid, result)
+        pytest_results.note(self._results, report.nodeid, result)
         before = self._before(report.nodeid)
         if report.failed and result and before and not is_regression(before, result):
             report.outcome, report.wasxfail = "skipped", f"the baseline has {before}"
@@ -58,7 +59,7 @@ class _Comparison:
         lines = []
         if self._known:
             pairs = [(name, self._before(name), now) for name, now in self._results.items()]
-            for heading, applies in (("REGRESSION", is_regression), ("NEWS", is_news)):
+            for heading, applies in (("REGRESSION", is_regression), ("NEWS", is_improvement)):
                 lines += [
                     f"{heading} {name}: {before or 'not in the baseline'}, now {now}"
                     for name, before, now in pairs

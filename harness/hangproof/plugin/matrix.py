@@ -19,12 +19,14 @@ def pytest_configure(config: pytest.Config) -> None:
     if sys.version_info[:2] < _OLDEST_PYTHON:
         return  # the command's own result has to do
     from hangproof.plugin import RANK_PLUGIN, outcomes
-    from hangproof.upgrades import sessions
+    from hangproof.upgrades import pytest_results
 
-    file = os.environ.pop(sessions.VARIABLE, None)  # a pytest that a test starts is that test's business
+    file = os.environ.pop(
+        pytest_results.VARIABLE, None
+    )  # a pytest that a test starts is that test's business
     if (file or hasattr(config, "workerinput")) and not config.pluginmanager.has_plugin(RANK_PLUGIN):
         if file:
-            sessions.append(file)
+            pytest_results.append(file)
         outcomes.register(config)
         config.pluginmanager.register(_Teller(file))
 
@@ -42,15 +44,14 @@ class _Teller:
         report = yield
         verdict = outcomes.verdict_of(item, call)
         if verdict and verdict.outcome == "pass" and call.when == "call":  # its folder is about to be removed
-            from hangproof.runs.loading import read_histories
             from hangproof.upgrades import collectives
 
-            vars(report)["hangproof_collectives"] = collectives.profile(read_histories(Path(verdict.run_dir)))
+            vars(report)["hangproof_collectives"] = collectives.profile(Path(verdict.run_dir))
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         from hangproof.plugin import outcomes
-        from hangproof.upgrades import sessions
+        from hangproof.upgrades import pytest_results
 
         if self._file and (result := outcomes.result_of(report)):
-            sessions.append(self._file, report.nodeid, result)
+            pytest_results.append(self._file, report.nodeid, result)

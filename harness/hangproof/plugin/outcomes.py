@@ -9,8 +9,8 @@ from typing import Any
 import pytest
 
 from hangproof.model.errors import JobFailed
+from hangproof.model.upgrades import FAIL, SKIPPED, Result
 from hangproof.model.verdict import Verdict, as_json
-from hangproof.upgrades.results import FAIL, SKIPPED, Result
 
 _NAME = "hangproof-outcomes"
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
+from hangproof.model.upgrades import OUTCOMES, SKIPPED, Result, Versions
 from hangproof.upgrades import files
-from hangproof.upgrades.results import OUTCOMES, SKIPPED, Result, Versions
+from hangproof.upgrades.versions import release
 
 FORMAT = 1
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
@@ -59,14 +60,6 @@ class Baseline:
             same.results |= kept
         elif kept:
             self.entries.append(Entry(dict(versions), kept))
-
-
-def release(version: str) -> Version:
-    """Without a build's tag, such as +cpu."""
-    try:
-        return Version(Version(version).public)
-    except InvalidVersion:
-        return Version("0")
 
 
 def load(path: Path) -> Baseline:

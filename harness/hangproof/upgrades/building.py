@@ -27,18 +27,23 @@ _READY = "hangproof-ready.json"  # written last, so a folder without it is an in
 
 
 class Builder:
-    def __init__(self, python: str, pinned: Sequence[pins.Pin], say: Callable[[str], None]) -> None:
+    """Builds environments on one base: a Python, an environment's folder, or None for our own."""
+
+    def __init__(self, base: str | None, pin_files: Sequence[Path], say: Callable[[str], None]) -> None:
+        python = environments.find_python(base)
+        self._pins, self._say = pins.load(pin_files), say
         try:
             self.base = environments.inspect(python)
         except Unavailable as error:
             raise HangproofError(f"cannot build on {python}: {error.result.summary}") from None
-        self._pins, self._say = pinned, say
 
     def release(self, package: str, version: str) -> str:
+        """The version, with `latest` looked up."""
         with _installing():
             return installer.latest(package, self.base.python) if version == LATEST else version
 
     def build(self, wanted: Mapping[str, str]) -> Environment:
+        """An environment with these releases, from the cache if it is there."""
         base = self.base
         if "torch" not in base.installed and "torch" not in wanted:
             raise Unavailable("cannot-import", f"{base.python} has no torch: add --with torch==VERSION")
@@ -78,6 +83,7 @@ class Builder:
         return built
 
     def _not_in_base(self, wanted: Mapping[str, str], plan: pins.Plan, python: str) -> list[str]:
+        """The requirements to install: all that the plan needs, less what the base has."""
         have = {name: version for name, text in self.base.installed.items() if (version := _parsed(text))}
         preferred = {name: version.public for name, version in have.items()}
 
@@ -87,7 +93,9 @@ class Builder:
 
         # The installed torch may be a build that no index has, and is gigabytes in any case.
         keeps_torch = "torch" not in wanted or has("torch", wanted["torch"])
-        left_out = {*map(pins.name_in, plan.bare), *(["torch"] if keeps_torch else [])}
+        left_out = set(map(pins.name_in, plan.bare))
+        if keeps_torch:
+            left_out.add("torch")
         requirements = [text for text in plan.requirements if pins.name_in(text) not in left_out]
         needed = installer.resolve(requirements, python, preferred, left_out) if requirements else {}
         return [
@@ -132,6 +140,7 @@ def _cached(folder: Path) -> Environment | None:
 
 
 def _check(built: Environment, wanted: Mapping[str, str], plan: pins.Plan) -> None:
+    """Refuse a build in which a release is hidden by another, or rules out the torch that is there."""
     for package, version in wanted.items():
         found = built.installed.get(package, "0")
         if not Requirement(f"{package}=={version}").specifier.contains(found, True):
@@ -152,7 +161,7 @@ def _check(built: Environment, wanted: Mapping[str, str], plan: pins.Plan) -> No
 
 
 def _add_scripts(built: Environment) -> None:
-    """The base's own `pytest` and `torchrun` would start the base's Python, and so test nothing."""
+    """Give it a `pytest`, a `torchrun` and so on. The base's own would start the base's Python."""
     for name, entry in built.scripts.items():
         module, _, function = (part.strip() for part in entry.partition("[")[0].partition(":"))
         script = Path(built.python).with_name(os.path.basename(name))

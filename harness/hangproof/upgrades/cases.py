@@ -1,58 +1,73 @@
-"""What a matrix runs in each environment."""
+"""The jobs that a matrix or a bisection runs in each environment."""
 
 from __future__ import annotations
 
 import os
 import shlex
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from hangproof.model.faults import parse_all
-from hangproof.model.job import DEFAULT_STALL, Command, Job, Limits, Module, Script
+from hangproof.model.job import DEFAULT_STALL, Command, Job, Limits, Module, Script, check_nproc
+from hangproof.model.upgrades import Versions
+from hangproof.session import live
+
+Program = Script | Module | Command
+
+
+class JobOptions(NamedTuple):
+    """What the command line says about every job."""
+
+    nproc: int
+    backend: str | None
+    start: str | None
+    timeout: float | None
+    stall: float | None
+    faults: Sequence[str] = ()
+
+    def job(self, target: Program) -> Job:
+        check_nproc(self.nproc)
+        if isinstance(target, Command):
+            faults = parse_all(self.faults)
+            return Job(target, None, self.backend, limits=Limits(self.timeout, self.stall), faults=faults)
+        limits = Limits(self.timeout, DEFAULT_STALL if self.stall is None else self.stall)
+        faults = parse_all(self.faults, self.nproc)
+        return Job(target, self.nproc, self.backend, self.start, limits, faults=faults)
+
+    def row(self, title: str) -> str:
+        """A row's name, which is also its key in a baseline. It has every option that can change a result."""
+        unusual = []
+        if self.nproc != 2:
+            unusual.append(f"{self.nproc} ranks")
+        if self.backend and self.backend != "gloo":
+            unusual.append(self.backend)
+        unusual += self.faults
+        return f"{title} [{', '.join(unusual)}]" if unusual else title
 
 
 @dataclass(frozen=True)
 class Case:
-    kind: str  # "script", "module" or "command"
-    words: list[str]
-    nproc: int = 2
-    backend: str | None = None
-    start: str | None = None
-    timeout: float | None = None
-    stall: float | None = None
-    faults: list[str] = field(default_factory=list)
-    scratch: bool = False  # it runs in an empty folder
-    title: str = ""
+    name: str
+    job: Job
+    in_empty_folder: bool = False
+    unfit_for: Callable[[Versions], str | None] = lambda _: None  # why it is skipped on these releases
 
-    @property
-    def name(self) -> str:
-        """Its row, and its key in a baseline: all that could change the result, and no machine's path."""
-        words = [word.removeprefix(os.getcwd().rstrip("/") + "/") for word in self.words]
-        words[0] = os.path.normpath(words[0]) if self.kind == "script" else words[0]
-        text = self.title or shlex.join(["-m", *words] if self.kind == "module" else words)
-        unusual = [
-            *([f"{self.nproc} ranks"] if self.nproc != 2 else []),
-            *([self.backend] if self.backend not in (None, "gloo") else []),
-            *self.faults,
-        ]
-        return f"{text} [{', '.join(map(str, unusual))}]" if unusual else text
 
-    def job(self, cwd: Path) -> Job:
-        target = (Module if self.kind == "module" else Script)(self.words[0], tuple(self.words[1:]))
-        limits = Limits(self.timeout, DEFAULT_STALL if self.stall is None else self.stall)
-        faults = parse_all(self.faults, self.nproc)
-        return Job(target, self.nproc, self.backend, self.start, limits, cwd=cwd, faults=faults)
+def case_for(target: Program, options: JobOptions) -> Case:
+    """The user's own job. Whatever would be wrong in every environment is refused before any is built."""
+    job = options.job(target)
+    if isinstance(target, Script):  # a module or a program may exist only in the other environments
+        live.check(job)
+    # A baseline is shared, so the name has no path of this machine.
+    words = [word.removeprefix(os.getcwd().rstrip("/") + "/") for word in words_of(target)]
+    if isinstance(target, Script):
+        words[0] = os.path.normpath(words[0])
+    return Case(options.row(shlex.join(words)), job)
 
-    def watched(self, words: list[str], env: dict[str, str], cwd: Path) -> Job:
-        stall = DEFAULT_STALL if self.stall is None and self.kind != "command" else self.stall
-        faults = parse_all(self.faults)
-        return Job(
-            Command(tuple(words)),
-            None,
-            self.backend,
-            None,
-            Limits(self.timeout, stall),
-            env=env,
-            cwd=cwd,
-            faults=faults,
-        )
+
+def words_of(target: Program) -> list[str]:
+    """The target as it is typed."""
+    if isinstance(target, Command):
+        return list(target.words)
+    return ["-m", target.name, *target.args] if isinstance(target, Module) else [target.path, *target.args]

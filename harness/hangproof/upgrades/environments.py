@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hangproof.model.errors import UsageError
-from hangproof.upgrades import children
-from hangproof.upgrades.results import FRAMEWORKS, UNAVAILABLE, Result
+from hangproof.model.upgrades import UNAVAILABLE, Result
+from hangproof.upgrades import subprocesses
+from hangproof.upgrades.versions import FRAMEWORKS
 
 _PROBE = str(Path(__file__).with_name("probe.py"))
 _IMPORT_SECONDS = 600
 
 
 class Unavailable(Exception):
-    """Nothing can be said about these releases."""
+    """The releases could not be installed, imported or run, so nothing can be said about them."""
 
     def __init__(self, cause: str, reason: str) -> None:
         self.result = Result(UNAVAILABLE, cause, reason)
@@ -37,18 +38,19 @@ class Environment:
     scripts: dict[str, str]
 
     def versions(self, varied: Iterable[str] = ()) -> dict[str, str]:
+        """The releases that a column or a baseline notes: Python, the frameworks and these packages."""
         names = [name for name in dict.fromkeys([*FRAMEWORKS, *varied]) if name in self.installed]
         python = ".".join(self.python_version.split(".")[:2])
         return {"python": python, **{name: self.installed[name].partition("+")[0] for name in names}}
 
     def variables(self) -> dict[str, str]:
-        """As if it had been activated."""
+        """The variables that activating it would set."""
         path = os.pathsep.join([os.path.dirname(self.python), os.environ.get("PATH", os.defpath)])
         return {"PATH": path, "VIRTUAL_ENV": self.prefix}
 
 
 def find_python(given: str | None) -> str:
-    """A program, or an environment's folder. Links are not followed, as they lead out of a venv."""
+    """The Python of a program's name or an environment's folder. Links lead out of a venv, so none is followed."""
     if given is None:
         return sys.executable
     candidates = (os.path.join(given, "bin", "python"), given, os.path.join(".", given))
@@ -59,8 +61,9 @@ def find_python(given: str | None) -> str:
 
 
 def inspect(python: str, imported: Sequence[str] = ()) -> Environment:
+    """Ask a Python what it has, and check that these packages can be imported."""
     try:
-        done = children.run([python, _PROBE, *imported], _IMPORT_SECONDS)
+        done = subprocesses.run([python, _PROBE, *imported], _IMPORT_SECONDS)
     except OSError as error:
         raise Unavailable("cannot-run", f"{python}: {error.strerror}") from None
     cause = "cannot-import" if imported else "cannot-run"
@@ -69,11 +72,13 @@ def inspect(python: str, imported: Sequence[str] = ()) -> Environment:
     try:
         return Environment(python, **json.loads(done.out.strip().rpartition("\n")[2]))
     except (ValueError, TypeError):
-        reason = children.last_line(done.err) or f"{python} ended with status {done.status}"
+        last_line = done.err.strip().rpartition("\n")[2].strip()[:500]
+        reason = last_line or f"{python} ended with status {done.status}"
         raise Unavailable(cause, reason if imported else f"it is no Python 3.8 or later: {reason}") from None
 
 
 def existing(python: str) -> Environment:
+    """An environment that the user made. It must have a torch that can be imported."""
     environment = inspect(python)
     if "torch" not in environment.installed:
         raise Unavailable("cannot-import", f"{python} has no torch")

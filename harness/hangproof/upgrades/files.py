@@ -13,7 +13,7 @@ from hangproof.runs.folder import replacing
 MAX_BYTES = 16 << 20
 
 
-def read_text(path: Path, what: str) -> str:
+def read_bytes(path: Path, what: str) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -21,7 +21,11 @@ def read_text(path: Path, what: str) -> str:
         raise UsageError(f"cannot read the {what} {path}: {(error.strerror or '').lower()}") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"the {what} {path} is over the limit of {MAX_BYTES >> 20} MiB")
-    return _decode(data).replace("\r\n", "\n").replace("\r", "\n")
+    return data
+
+
+def read_text(path: Path, what: str) -> str:
+    return _decode(read_bytes(path, what)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _decode(data: bytes) -> str:

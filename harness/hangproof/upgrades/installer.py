@@ -1,4 +1,4 @@
-"""All that is asked of uv. So its settings, for mirrors and credentials, hold for listing releases too."""
+"""Install and list releases. uv does both, so its settings for mirrors and credentials hold for both."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from hangproof.model.errors import HangproofError
-from hangproof.upgrades import children
+from hangproof.upgrades import subprocesses
 
 _PINNED = re.compile(r"^([\w.-]+)==(\S+)|^([\w.-]+) (@ \S+)", re.MULTILINE)
 # A team that has a mirror has usually told only pip.
@@ -77,7 +77,7 @@ def _uv(*args: str) -> str:
     for theirs, ours in _FROM_PIP.items():
         if theirs in env and env.keys().isdisjoint(ours):
             env[ours[0]] = env[theirs]
-    done = children.run([_program(), "--color=never", "--no-progress", *args], env=env)
+    done = subprocesses.run([_program(), "--color=never", "--no-progress", *args], env=env)
     if done.status:
         reason = done.err[max(done.err.find("error:"), done.err.find("\N{MULTIPLICATION SIGN}"), 0) :]
         words = re.sub(r"[\u00d7\u2500-\u25ff]|^error:", " ", reason.partition("hint:")[0]).split()

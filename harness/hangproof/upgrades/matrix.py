@@ -1,74 +1,67 @@
-"""Every case in every environment, and what that amounts to."""
+"""Run every case in every environment, and compare the results."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from hangproof.model.upgrades import SKIPPED, Cell, Column, Matrix, Result, Versions
 from hangproof.upgrades import collectives, environments, running
 from hangproof.upgrades.building import Builder, label
 from hangproof.upgrades.cases import Case
 from hangproof.upgrades.environments import Environment, Unavailable
-from hangproof.upgrades.results import SKIPPED, UNAVAILABLE, Result, Versions, is_news, is_regression
 
-Reference = Callable[[str, Versions], Result | None]  # what is already known of a row on some releases
-Unfit = Callable[[Case, Versions], str | None]  # why a case does not apply to them
+_WIDEST_HEADING = 23
 
 
-@dataclass
-class Column:
+class Reference(NamedTuple):
+    """Results that are already known."""
+
     name: str
-    heading: str  # short enough for a table
-    python: str = ""
-    versions: dict[str, str] = field(default_factory=dict)
-    problem: Result | None = None  # why nothing ran
-    results: dict[str, Result] = field(default_factory=dict)
-
-    def result(self, row: str) -> Result | None:
-        return self.problem or self.results.get(row)
-
-
-class Cell(NamedTuple):
-    row: str
-    column: Column
-    result: Result
-    known: Result | None
-    changed: bool  # from the nearest column on its left that has an answer
-    compared_with: Column | None  # the nearest on its left where it passed too, if it passes
-    regression: bool
-    news: bool
-
-    @property
-    def changes(self) -> list[collectives.Change]:
-        before = self.compared_with.results[self.row].collectives if self.compared_with else None
-        after = self.result.collectives
-        return [] if before is None or after is None else collectives.changes(before, after)
+    result: Callable[[str, Versions], Result | None]  # of a row, on some releases
 
 
 @dataclass(frozen=True)
 class Runner:
+    """Makes the columns of a matrix."""
+
     cases: Sequence[Case]
     runs: Path | None  # where run folders go
     say: Callable[[str], None]
-    unfit: Unfit = lambda case, versions: None
+
+    def on_all(
+        self,
+        releases: Sequence[dict[str, str]],
+        pythons: Mapping[str, str],
+        base: str | None,
+        pin_files: Sequence[Path],
+    ) -> list[Column]:
+        """A column for each set of releases, or else one for the base; then one for each named Python."""
+        with running.interruptible():
+            if any(releases):
+                builder = Builder(base, pin_files, self.say)
+                columns = [self.on_releases(builder, wanted) for wanted in releases]
+            else:
+                columns = []
+                pythons = {environments.find_python(base): base or "installed", **pythons}
+            return columns + [self._on_python(python, name) for python, name in pythons.items()]
 
     def on_releases(self, builder: Builder, wanted: dict[str, str]) -> Column:
         column = Column(label(wanted), " / ".join(wanted.values()))
         try:
             wanted = {package: builder.release(package, version) for package, version in wanted.items()}
-            column = Column(label(wanted), " / ".join(wanted.values()))
+            column = Column(label(wanted), " / ".join(wanted.values()))  # now without `latest`
             self._fill(column, builder.build(wanted), list(wanted))
         except Unavailable as error:
             column.problem = error.result
         return column
 
-    def on_python(self, python: str, name: str) -> Column:
-        column = Column(
-            name, name if len(name) < 24 else os.path.basename(name.removesuffix("/bin/python").rstrip("/"))
-        )
+    def _on_python(self, python: str, name: str) -> Column:
+        folder = os.path.basename(name.removesuffix("/bin/python").rstrip("/"))
+        column = Column(name, name if len(name) <= _WIDEST_HEADING else folder)
         try:
             self._fill(column, environments.existing(python), [])
         except Unavailable as error:
@@ -78,50 +71,37 @@ class Runner:
     def _fill(self, column: Column, environment: Environment, varied: list[str]) -> None:
         self.say(f"running on {column.name}")
         column.python, column.versions = environment.python, environment.versions(varied)
-        reasons = [self.unfit(case, column.versions) for case in self.cases]
-        fit = [case for case, reason in zip(self.cases, reasons, strict=True) if not reason]
-        ran = dict(running.run_all(environment, fit, self.runs))
-        for case, reason in zip(self.cases, reasons, strict=True):
-            if reason or case.name in ran:
-                column.results[case.name] = Result(SKIPPED, None, reason) if reason else ran[case.name]
+        fit = [case for case in self.cases if not case.unfit_for(column.versions)]
+        ran = running.run_all(environment, fit, self.runs)
+        for case in self.cases:  # skipped rows keep their places
+            if reason := case.unfit_for(column.versions):
+                column.results[case.name] = Result(SKIPPED, summary=reason)
+            elif case.name in ran:
+                column.results[case.name] = ran[case.name]
         column.results |= ran
 
 
-class Matrix:
-    def __init__(self, columns: list[Column], names: Sequence[str], reference: Reference | None) -> None:
-        """`names` are the rows to show if nothing ran. Without a reference, every failure counts."""
-        self.columns, self.has_reference = columns, reference is not None
-        self.rows = list(dict.fromkeys(row for column in columns for row in column.results)) or list(names)
-        self.cells = [cell for row in self.rows for cell in self._row(row, reference)]
+def compare(columns: list[Column], names: Sequence[str], reference: Reference | None) -> Matrix:
+    """Compare each result with those on its left and with the reference. `names` are the rows if nothing ran."""
+    rows = list(dict.fromkeys(row for column in columns for row in column.results)) or list(names)
+    cells = [cell for row in rows for cell in _cells(row, columns, reference)]
+    return Matrix(columns, rows, cells, reference.name if reference else None)
 
-    @property
-    def exit_status(self) -> int:
-        if any(cell.regression for cell in self.cells):
-            return 1
-        unanswered = (
-            cell.result.outcome == UNAVAILABLE or cell.known is None or cell.known.conclusive
-            for cell in self.cells
-            if not cell.result.conclusive and cell.result.outcome != SKIPPED
-        )
-        return 2 if any(unanswered) or all(cell.result.outcome == SKIPPED for cell in self.cells) else 0
 
-    def _row(self, row: str, reference: Reference | None) -> Iterator[Cell]:
-        previous: Result | None = None
-        passed_on: Column | None = None
-        for column in self.columns:
-            if result := column.result(row):
-                known = reference(row, column.versions) if reference and not column.problem else None
-                answered, passes = result.outcome not in (SKIPPED, UNAVAILABLE), result.outcome == "pass"
-                changed = answered and previous is not None and previous.kind != result.kind
-                compared_with = passed_on if passes else None
-                yield Cell(
-                    row,
-                    column,
-                    result,
-                    known,
-                    changed,
-                    compared_with,
-                    is_regression(known, result),
-                    is_news(known, result),
-                )
-                previous, passed_on = result if answered else previous, column if passes else passed_on
+def _cells(row: str, columns: list[Column], reference: Reference | None) -> Iterator[Cell]:
+    previous: Result | None = None
+    passed_on: Column | None = None
+    for column in columns:
+        result = column.problem or column.results.get(row)
+        if result is None:
+            continue
+        known = reference.result(row, column.versions) if reference and not column.problem else None
+        changed = result.ran and previous is not None and previous.kind != result.kind
+        compared_with = passed_on if result.outcome == "pass" else None
+        before = compared_with.results[row].collectives if compared_with else None
+        changes = collectives.changes(before, result.collectives)
+        yield Cell(row, column, result, known, changed, compared_with, changes)
+        if result.ran:
+            previous = result
+        if result.outcome == "pass":
+            passed_on = column

@@ -8,11 +8,11 @@ import textwrap
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from hangproof.model.upgrades import SKIPPED, UNAVAILABLE, Cell, Change, Matrix, Result
 from hangproof.model.wording import count_of
+from hangproof.report import collective_changes
 from hangproof.report.table import align
 from hangproof.report.text import printable
-from hangproof.upgrades.matrix import Cell, Matrix
-from hangproof.upgrades.results import SKIPPED, UNAVAILABLE, Result
 
 FORMAT = 1
 TITLE = "# hangproof matrix"
@@ -24,24 +24,24 @@ class _Item(NamedTuple):
     detail: str = ""  # shown as it is
 
 
-def as_text(matrix: Matrix, known_as: str) -> str:
-    """`known_as` names the reference, as in "the baseline"."""
+def as_text(matrix: Matrix) -> str:
     parts = ["\n".join(align(_grid(matrix, str))), _legend(matrix)]
-    for heading, items in _sections(matrix, known_as):
+    for heading, items in _sections(matrix):
         lines = [heading]
         for item in items:
-            lines += [f"  {item.text}", *([textwrap.indent(item.detail, "      ")] if item.detail else [])]
+            lines.append(f"  {item.text}")
+            if item.detail:
+                lines.append(textwrap.indent(item.detail, "      "))
         parts.append("\n".join(lines))
-    return printable("\n\n".join(filter(None, [*parts, _conclusion(matrix, known_as)]))).replace(
-        f"{os.getcwd()}/", ""
-    )
+    text = "\n\n".join(filter(None, [*parts, _conclusion(matrix)]))
+    return printable(text).replace(f"{os.getcwd()}/", "")
 
 
-def as_markdown(matrix: Matrix, known_as: str) -> str:
+def as_markdown(matrix: Matrix) -> str:
     header, *rows = _grid(matrix, _escaped)
     table = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-    parts = [TITLE, _escaped(_conclusion(matrix, known_as)), "\n".join(table), _escaped(_legend(matrix))]
-    for heading, items in _sections(matrix, known_as):
+    parts = [TITLE, _escaped(_conclusion(matrix)), "\n".join(table), _escaped(_legend(matrix))]
+    for heading, items in _sections(matrix):
         parts.append(f"## {_escaped(heading)}")
         for item in items:
             parts += [
@@ -69,12 +69,12 @@ def as_json(matrix: Matrix) -> dict[str, Any]:
     }
 
 
-def shown(result: Result) -> str:
+def cell_text(result: Result) -> str:
     return str(result.cause).replace("-", " ") if result.outcome == UNAVAILABLE else str(result)
 
 
 def _cell_json(cell: Cell) -> dict[str, Any]:
-    result, fields = cell.result, ("op", "calls", "often", "library", "file", "line", "function", "text")
+    result = cell.result
     return {
         "scenario": cell.row,
         "environment": cell.column.name,
@@ -85,17 +85,29 @@ def _cell_json(cell: Cell) -> dict[str, Any]:
         "changed": cell.changed,
         "known": cell.known and str(cell.known),
         "regression": cell.regression,
-        "news": cell.news,
+        "news": cell.improvement,
         "compared_with": cell.compared_with and cell.compared_with.name,
-        "collective_changes": [
-            {"kind": c.kind, "summary": c.sentence, **{key: getattr(c.source, key) for key in fields}}
-            for c in cell.changes
-        ],
+        "collective_changes": [_change_json(change) for change in cell.changes],
+    }
+
+
+def _change_json(change: Change) -> dict[str, Any]:
+    source = change.source
+    return {
+        "kind": change.kind,
+        "summary": collective_changes.describe(change),
+        "op": source.op,
+        "calls": source.calls,
+        "often": collective_changes.how_often(source),
+        **{key: getattr(source, key) for key in ("library", "file", "line", "function", "text")},
     }
 
 
 def _grid(matrix: Matrix, escaped: Callable[[str], str]) -> list[list[str]]:
-    texts = {(c.row, id(c.column)): escaped(shown(c.result) + " *" * c.changed) for c in matrix.cells}
+    texts = {}
+    for cell in matrix.cells:
+        mark = " *" if cell.changed else ""
+        texts[cell.row, id(cell.column)] = escaped(cell_text(cell.result) + mark)
     return [
         ["scenario", *(escaped(column.heading) for column in matrix.columns)],
         *([escaped(row), *(texts.get((row, id(c)), "-") for c in matrix.columns)] for row in matrix.rows),
@@ -106,23 +118,25 @@ def _legend(matrix: Matrix) -> str:
     return "* differs from the column before it" if any(cell.changed for cell in matrix.cells) else ""
 
 
-def _sections(matrix: Matrix, known_as: str) -> list[tuple[str, list[_Item]]]:
+def _sections(matrix: Matrix) -> list[tuple[str, list[_Item]]]:
     environments = [
         _Item(f"{column.heading}: {', '.join(' '.join(pair) for pair in column.versions.items())}")
         for column in matrix.columns
         if column.versions
     ]
-    news = [
-        _Item(f"{cell.row} on {cell.column.name}: {cell.result}, where {known_as} has {cell.known}")
+    improvements = [
+        _Item(
+            f"{cell.row} on {cell.column.name}: {cell.result}, where the {matrix.reference} has {cell.known}"
+        )
         for cell in matrix.cells
-        if cell.news
+        if cell.improvement
     ]
     sections = [
         ("Environments", environments),
         ("No answer", _unanswered(matrix)),
         ("Collectives that changed, in jobs that pass", _changes(matrix)),
-        ("News", news),
-        ("Regressions" if matrix.has_reference else "Failures", _failures(matrix, known_as)),
+        ("News", improvements),
+        ("Regressions" if matrix.reference else "Failures", _failures(matrix)),
     ]
     return [(heading, items) for heading, items in sections if items]
 
@@ -132,7 +146,7 @@ def _unanswered(matrix: Matrix) -> list[_Item]:
     for cell in matrix.cells:
         if not cell.result.conclusive:
             where = "" if cell.result.outcome == SKIPPED else f"{cell.column.name}: "
-            alike.setdefault(f"{where}{shown(cell.result)}: {cell.result.summary}", []).append(cell)
+            alike.setdefault(f"{where}{cell_text(cell.result)}: {cell.result.summary}", []).append(cell)
     return [
         _Item(text + ("" if cells[0].column.problem else _rows(matrix, [cell.row for cell in cells])))
         for text, cells in alike.items()
@@ -145,17 +159,18 @@ def _changes(matrix: Matrix) -> list[_Item]:
     for column in matrix.columns:
         for cell in (cell for cell in matrix.cells if cell.column is column):
             since = cell.compared_with.heading if cell.compared_with else ""
-            for kind, source, sentence in cell.changes:
+            for change in cell.changes:
+                source, sentence = change.source, collective_changes.describe(change)
                 item = _Item(f"Since {since}, {column.name} {sentence}", source.text)
-                key = (since, column.name, kind, source.op, source.file, source.line)
+                key = (since, column.name, change.kind, source.op, source.file, source.line)
                 alike.setdefault(key, (item, []))[1].append(cell.row)
     return [item._replace(text=item.text + _rows(matrix, rows)) for item, rows in alike.values()]
 
 
-def _failures(matrix: Matrix, known_as: str) -> list[_Item]:
+def _failures(matrix: Matrix) -> list[_Item]:
     items, reported = [], set[str]()
     for cell in (cell for cell in matrix.cells if cell.regression):
-        known = f", where {known_as} has {cell.known or 'nothing'}" if matrix.has_reference else ""
+        known = f", where the {matrix.reference} has {cell.known or 'nothing'}" if matrix.reference else ""
         in_full = cell.row not in reported and len(reported) < _MAX_REPORTS
         detail = cell.result.verdict.get("report") if in_full else None
         items.append(
@@ -170,17 +185,16 @@ def _rows(matrix: Matrix, rows: list[str]) -> str:
     return f" [{first}{f'; also {len(others)} more' if others else ''}]" if len(matrix.rows) > 1 else ""
 
 
-def _conclusion(matrix: Matrix, known_as: str) -> str:
-    count = sum(cell.regression for cell in matrix.cells)
-    found = (
-        f"{count_of(count, 'regression')} against {known_as}"
-        if matrix.has_reference
-        else count_of(count, "failure")
-    )
-    open_cells = sum(not cell.result.conclusive for cell in matrix.cells)
-    return f"{found}, in {count_of(len(matrix.cells), 'cell')}" + (
-        f"; {open_cells} gave no answer." if open_cells else "."
-    )
+def _conclusion(matrix: Matrix) -> str:
+    failures = sum(cell.regression for cell in matrix.cells)
+    if matrix.reference:
+        text = f"{count_of(failures, 'regression')} against the {matrix.reference}"
+    else:
+        text = count_of(failures, "failure")
+    text += f", in {count_of(len(matrix.cells), 'cell')}"
+    if unanswered := sum(not cell.result.conclusive for cell in matrix.cells):
+        text += f"; {unanswered} gave no answer"
+    return f"{text}."
 
 
 def _escaped(text: str) -> str:
