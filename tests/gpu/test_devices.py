@@ -167,7 +167,7 @@ def test_a_server_asks_a_child_whether_its_imports_started_cuda(monkeypatch, sta
 def test_torchs_counters_say_whether_any_call_has_finished(run_job):
     # NCCL's and gloo's flight recorders write one format.
     verdict = run_job("""
-        from hangproof.rank.accelerators import any_finished
+        from hangproof.rank.record.accelerators import any_finished
         def finished():
             return any_finished(torch._C._distributed_c10d._dump_fr_trace_json(includeCollectives=False))
         assert finished() is None

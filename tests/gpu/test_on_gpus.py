@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from hangproof.rank import accelerators
-from hangproof.rank import recorder as recording
+from hangproof.rank.record import accelerators
+from hangproof.rank.state import state
 
 SECONDS_OF_KERNEL = 40
 
@@ -50,7 +50,7 @@ def test_recording_neither_synchronises_nor_keeps_a_tensor(dist_env):
     dist.all_reduce(tensor)
     assert not torch.cuda.current_stream().query()
     dist.barrier()
-    assert recording.active
+    assert state.recorder
     tensor = weakref.ref(tensor)
     while tensor() is not None:  # the watchdog lets go of a finished call a moment later
         time.sleep(0.1)
@@ -75,12 +75,12 @@ def test_the_device_answers_the_recorders_questions(dist_env):
 def test_a_graph_is_recorded_at_each_replay(dist_env):
     tensor, graph = torch.ones(1, device=dist_env.device), torch.cuda.CUDAGraph()
     dist.all_reduce(tensor)
-    (channel,) = (channel for channel in recording.active.channels if channel.queues)
+    (group,) = (group for group in state.recorder.groups.states if group.queues)
     with torch.cuda.graph(graph):
         dist.all_reduce(tensor)
-    assert channel.taken == 1
+    assert group.next_sequence == 1
     graph.replay(), graph.replay()
-    assert (channel.taken, tensor.item()) == (3, dist_env.world_size**3)
+    assert (group.next_sequence, tensor.item()) == (3, dist_env.world_size**3)
 
 
 @pytest.mark.ranks(2, backend="nccl")

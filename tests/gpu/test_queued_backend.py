@@ -55,8 +55,8 @@ def test_a_host_runs_a_whole_training_ahead_of_its_peer_and_spins_only_when_it_r
 def test_a_mismatch_never_completes_and_raises_nothing(run_queued):
     # Without a recorder nothing ends this job early. The first call shows that the two ranks can talk.
     verdict = run_queued("""
-        from hangproof.rank.startup import attach
-        attach.close_ledger()
+        from hangproof.rank.startup import ledger_files
+        ledger_files.close_ledger()
         dist.all_reduce(x)
         assert x[0].item() == 2
         y = torch.ones(4 + rank)
@@ -130,7 +130,7 @@ assert (x[0].item(), y[0].item()) == (8, 8)
 """
 
 
-def test_a_captured_call_takes_its_slot_at_each_replay_and_not_at_the_capture(run_queued):
+def test_a_captured_call_gets_a_sequence_number_at_each_replay_and_not_at_the_capture(run_queued):
     verdict = run_queued(GRAPHS.replace("{skip}", "None"))
     assert_passes(verdict)
     assert verdict.collectives == 2 + 3 * 2
@@ -147,7 +147,7 @@ def test_two_ranks_on_one_device_are_named(run_queued, eager):
     assert ("init_process_group" if eager else "all_reduce") in verdict.report
 
 
-def test_a_rejected_first_call_takes_no_slot(run_queued):
+def test_a_rejected_first_call_gets_no_sequence_number(run_queued):
     verdict = run_queued("""
         import contextlib
         if rank == 0:

@@ -21,7 +21,8 @@ import sys
 import torch, torch.distributed as dist
 from datetime import timedelta
 from torch import nn
-from hangproof.rank import queued, recorder
+from hangproof.rank import queued
+from hangproof.rank.record import recorder
 if sys.argv[1] == "queued":
     queued.install()
 dist.init_process_group("gloo")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangproof.rank.sites import Sites
+from hangproof.rank.record.sites import Sites
 
 
 class Definitions(list):

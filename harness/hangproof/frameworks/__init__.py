@@ -1,4 +1,8 @@
-"""What is known about particular frameworks. The judge asks these questions, and knows none by name."""
+"""What is known about particular frameworks. The judge asks these questions, and knows none by name.
+
+Each has a folder: its patterns and advice in `__init__.py`, and what runs in the rank in `recording.py` and
+`fault_points.py`. Nothing imports those two, or torch, until a rank asks for them.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,20 @@ import re
 from collections.abc import Iterable
 
 from hangproof.frameworks import huggingface, lightning, pytorch
-from hangproof.frameworks.adapter import Hidden
+from hangproof.frameworks.parts import Hidden
 from hangproof.frameworks.pytorch import is_lost_peer, is_shared_device, is_symptom
 from hangproof.model.frames import Frame, Stack
 
-__all__ = ["Hidden", "is_lost_peer", "is_shared_device", "is_symptom"]
+__all__ = ["FRAMEWORKS", "Hidden", "is_lost_peer", "is_shared_device", "is_symptom"]
 
-_ADAPTERS = (lightning.ADAPTER, huggingface.ADAPTER, pytorch.ADAPTER)  # nearest to the user first
+FRAMEWORKS = (lightning.FRAMEWORK, huggingface.FRAMEWORK, pytorch.FRAMEWORK)  # nearest to the user first
+_PATTERNS = [framework.patterns for framework in FRAMEWORKS]
 
 
 def hidden_call(stack: Stack) -> Hidden | None:
     """The framework call, below the user's innermost frame, that hides this collective."""
     below = stack[_last_user_frame(stack) + 1 :]
-    for hidden in (hidden for adapter in _ADAPTERS for hidden in adapter.hidden):
+    for hidden in (hidden for patterns in _PATTERNS for hidden in patterns.hidden):
         if _matches([hidden.pattern], below[-1:] if hidden.innermost else below):
             return hidden
     return None
@@ -27,7 +32,7 @@ def hidden_call(stack: Stack) -> Hidden | None:
 def entry_point(stack: Stack, depth: int) -> Hidden | None:
     """The Trainer method that the user's frames at or below `depth` call."""
     below = [frame for frame in stack[depth:] if frame.library][:1]
-    entries = (entry for adapter in _ADAPTERS for entry in adapter.entry_points)
+    entries = (entry for patterns in _PATTERNS for entry in patterns.entry_points)
     return next((entry for entry in entries if _matches([entry.pattern], below)), None)
 
 
@@ -41,22 +46,23 @@ def own_doing(stack: Stack) -> str:
 
 
 def runs_on_one_rank(frame: Frame) -> bool:
-    return any(_matches(adapter.one_rank_only, [frame]) for adapter in _ADAPTERS)
+    """Whether the frame is that of a decorator such as `rank_zero_only`."""
+    return any(_matches(patterns.one_rank_only, [frame]) for patterns in _PATTERNS)
 
 
 def loops_over_steps(frame: Frame) -> bool:
     """Whether a loop in this frame may be one over batches or epochs."""
-    return not frame.library or any(_matches(adapter.step_loops, [frame]) for adapter in _ADAPTERS)
+    return not frame.library or any(_matches(patterns.step_loops, [frame]) for patterns in _PATTERNS)
 
 
 def stands_in(stack: Stack) -> bool:
     """Whether the call only shadows the calls of ranks that still have work, as under `DDP.join()`."""
-    return any(_matches(adapter.stand_ins, stack) for adapter in _ADAPTERS)
+    return any(_matches(patterns.stand_ins, stack) for patterns in _PATTERNS)
 
 
 def needs_same_label(stack: Stack) -> bool:
-    """Ranks may name a metric as they like, but shards of two different layers never belong together."""
-    return any(_matches(adapter.same_labels, stack) for adapter in _ADAPTERS)
+    """Whether paired calls must have one label. Metrics' names may differ, but FSDP's layers may not."""
+    return any(_matches(patterns.same_labels, stack) for patterns in _PATTERNS)
 
 
 def _last_user_frame(stack: Stack) -> int:

@@ -13,7 +13,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from hangproof.rank.record import native
+from hangproof.rank.state import state
 
 _SIOCGIFADDR = 0x8915
 _ELEMENTS = 1 << 20  # enough for the transports that small messages do not use
@@ -35,8 +35,9 @@ def main(backend: str, device_name: str, facts_file: str) -> None:
     if backend == "gloo" and rank == 0:
         interfaces = ", ".join(f"{_interface_of(address)} ({address})" for address in _listening())
         with open(facts_file, "w") as file:
-            json.dump({"interface": interfaces, "compiled": bool(native.module)}, file)
-    # Nobody leaves while a peer still checks. Not with a temporary: torch 2.4 can deadlock as it frees one.
+            json.dump({"interface": interfaces, "compiled": state.call_cache is not None}, file)
+    # Nobody leaves while a peer still checks. Not with a temporary, for as long as torch 2.4 is supported:
+    # it can deadlock as it frees one.
     dist.all_reduce(total)
     total[0].item()
     dist.destroy_process_group()

@@ -45,7 +45,7 @@ class _Builtin:
 
 
 def hide_from_dynamo(*functions: Any, callees: bool = False) -> None:
-    """Dynamo compiles any Python frame that runs inside a compiled call, ours too."""
+    """Tell Dynamo to skip these functions. It compiles any Python frame that runs inside a compiled call."""
     torch = sys.modules.get("torch")
     frames = getattr(getattr(getattr(torch, "_C", None), "_dynamo", None), "eval_frame", None)
     if frames is None:
@@ -54,7 +54,7 @@ def hide_from_dynamo(*functions: Any, callees: bool = False) -> None:
         if hasattr(frames, "set_code_exec_strategy"):
             skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
             frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip if callees else default))
-        elif hasattr(frames, "skip_code"):
+        elif hasattr(frames, "skip_code"):  # older releases; this may go with the last of them
             frames.skip_code(code)
 
 
@@ -87,7 +87,10 @@ def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
 
 
 def _after_initializing(spec: ModuleSpec, action: Callable[[], object]) -> None:
-    """Its loader is already running. Clearing this flag is the last thing that the import system does."""
+    """Run `action` when a module whose loader is running is complete.
+
+    CPython has no hook for that, but clearing `_initializing` is the last thing that its import system does.
+    """
     before = type(spec)
 
     class Watched(before):  # type: ignore[misc,valid-type]
@@ -103,6 +106,8 @@ def _after_initializing(spec: ModuleSpec, action: Callable[[], object]) -> None:
 
 
 class _ImportWatcher:
+    """A finder on `sys.meta_path` that finds nothing itself, and learns when modules have been loaded."""
+
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[ModuleType], None]]] = {}
         self._finding: set[str] = set()

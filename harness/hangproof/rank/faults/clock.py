@@ -10,12 +10,11 @@ from types import ModuleType
 from typing import Any
 
 from hangproof.model.frames import frame_at
+from hangproof.rank.state import state
 
 _READERS = ("time", "monotonic", "perf_counter")
 _KEEP_THE_REAL_TIME = ("python", "hangproof", "torch")  # their timeouts would all expire
 _REAL = datetime.datetime
-_offset = 0.0
-_replacements: dict[int, object] = {}
 
 
 class _LikeTheRealOne(type):
@@ -26,7 +25,7 @@ class _LikeTheRealOne(type):
 class _Datetime(_REAL, metaclass=_LikeTheRealOne):
     @classmethod
     def now(cls, tz: Any = None) -> Any:
-        return _REAL.now(tz) + datetime.timedelta(seconds=_offset)
+        return _REAL.now(tz) + datetime.timedelta(seconds=state.clock_offset)
 
     @classmethod
     def utcnow(cls) -> Any:
@@ -34,19 +33,20 @@ class _Datetime(_REAL, metaclass=_LikeTheRealOne):
 
 
 def jump(seconds: float) -> None:
-    global _offset
-    _offset += seconds
-    if _replacements:
-        return
-    _replacements[id(_REAL)] = _Datetime
+    state.clock_offset += seconds
+    state.install_once(_replace_readers)
+
+
+def _replace_readers() -> None:
+    replacements: dict[int, object] = {id(_REAL): _Datetime}
     for name in _READERS:
         for reader, scale in ((getattr(time, name), 1), (getattr(time, f"{name}_ns"), 10**9)):
-            _replacements[id(reader)] = _Shifted(reader, scale)
+            replacements[id(reader)] = _Shifted(reader, scale)
     for module in list(sys.modules.values()):  # also where `from time import time` has put them
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if module in (time, datetime) or (isinstance(file, str) and not frame_at(file, 0, "").library):
             vars(module).update(
-                {n: _replacements[id(v)] for n, v in vars(module).items() if id(v) in _replacements}
+                {n: replacements[id(v)] for n, v in vars(module).items() if id(v) in replacements}
             )
 
 
@@ -58,4 +58,4 @@ class _Shifted:
         now = self._reader()
         if frame_at(sys._getframe(1).f_code.co_filename, 0, "").library in _KEEP_THE_REAL_TIME:
             return now
-        return now + type(now)(_offset * self._scale)
+        return now + type(now)(state.clock_offset * self._scale)

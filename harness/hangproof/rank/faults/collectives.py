@@ -1,4 +1,4 @@
-"""Skip, repeat or corrupt a collective, at the dispatcher, so that DDP's own are reached too."""
+"""Hand collectives to the faults that act on them. This is at the dispatcher, so DDP's own are reached too."""
 
 from __future__ import annotations
 
@@ -9,57 +9,69 @@ import torch
 from torch._C._distributed_c10d import Work, _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hangproof.rank import kernels
-from hangproof.rank import recorder as recording
-from hangproof.rank.faults import traps
+from hangproof.faults.parts import OnCollective
+from hangproof.rank.faults import points
+from hangproof.rank.state import state
 
 _IN_PLACE = ("all_reduce", "reduce", "send")
 _ONLY_RESULTS = ("broadcast", "recv", "scatter")  # what a receiver passes in is overwritten
-_unawaited: list[object] = []  # dropping a message's Work would cancel it
 
 
 def install() -> None:
-    kernels.intercept = _intercept
+    state.intercept = _intercept
 
 
-def _intercept(op: str, operator: Any, call: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _intercept(op: str, operator: Any, make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     __tracebackhide__ = True
-    for trap in traps.reach(f"op={op}"):
-        kind = trap.fault.kind
-        if kind == "corrupt" and not _data(op, args):
+    for armed in points.reach(f"op={op}"):
+        effect, call = points.effect_of(armed, OnCollective), _Collective(op, operator, make, args)
+        if effect.needs_data and not call.tensors:
             continue
-        traps.spring(trap)
-        if kind == "skip":
-            if recording.active:
-                recording.active.thread.last = None
-            return _finished(operator, args)
-        if kind == "duplicate":
-            _unawaited.append(call(*tree_map_only(torch.Tensor, torch.clone, args)))
-        elif op in _ONLY_RESULTS:
-            result = call(*args)
+        points.trigger(armed)
+        effect.act(call)
+        if call.is_over:
+            return call.result
+    return make(*args)
+
+
+class _Collective:
+    """The `Collective` that effects get."""
+
+    def __init__(self, op: str, operator: Any, make: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._op, self._operator, self._make, self._args = op, operator, make, args
+        self.is_over = False
+        self.result: Any = None
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        if "barrier" in self._op:
+            return []
+        given = tree_leaves(self._args[0 if self._op in _IN_PLACE + _ONLY_RESULTS else 1])
+        return [tensor for tensor in given if isinstance(tensor, torch.Tensor) and tensor.numel()]
+
+    def skip(self) -> None:
+        if state.recorder:
+            state.recorder.thread.last = None
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(tree_leaves(self._args[0]))
+        work = _create_work_from_future(future).boxed()
+        self.result = (self._args[0], work) if len(self._operator._schema.returns) == 2 else work
+        self.is_over = True
+
+    def make_on_copies(self) -> None:
+        __tracebackhide__ = True
+        assert state.faults
+        state.faults.unawaited.append(self._make(*tree_map_only(torch.Tensor, torch.clone, self._args)))
+
+    def flip_a_bit(self) -> None:
+        """Flip a high bit of the first element, so that no rounding hides it."""
+        __tracebackhide__ = True
+        if self._op in _ONLY_RESULTS:
+            result = self._make(*self._args)
+            self.result, self.is_over = result, True
             if work := Work.unbox(result[-1] if isinstance(result, tuple) else result):  # NCCL may give none
                 work.wait()
-            _flip_a_bit(_data(op, args)[0])
-            return result
-        else:
-            _flip_a_bit(_data(op, args)[0])
-    return call(*args)
-
-
-def _data(op: str, args: tuple[Any, ...]) -> list[torch.Tensor]:
-    given = [] if "barrier" in op else tree_leaves(args[0 if op in _IN_PLACE + _ONLY_RESULTS else 1])
-    return [tensor for tensor in given if isinstance(tensor, torch.Tensor) and tensor.numel()]
-
-
-def _flip_a_bit(tensor: torch.Tensor) -> None:
-    """A high one, of the first element, so that no rounding hides it."""
-    with torch.no_grad():
-        first = tensor.detach()[(0,) * tensor.dim()].reshape(1)
-        first.view(torch.uint8)[-1] ^= 1 if tensor.dtype == torch.bool else 0x20
-
-
-def _finished(operator: Any, args: tuple[Any, ...]) -> Any:
-    future: torch.futures.Future[Any] = torch.futures.Future()
-    future.set_result(tree_leaves(args[0]))
-    work = _create_work_from_future(future).boxed()
-    return (args[0], work) if len(operator._schema.returns) == 2 else work
+        tensor = self.tensors[0]
+        with torch.no_grad():
+            first = tensor.detach()[(0,) * tensor.dim()].reshape(1)
+            first.view(torch.uint8)[-1] ^= 1 if tensor.dtype == torch.bool else 0x20

@@ -16,9 +16,9 @@ import time
 import torch.distributed as dist
 
 from hangproof.model.operations import TEST_BACKEND
-from hangproof.rank import accelerators, queueing
 from hangproof.rank.queued import backend, deferral
 from hangproof.rank.queued.device import DEVICE, Graph
+from hangproof.rank.record import accelerators, async_calls
 
 __all__ = ["DEVICE", "Graph", "install", "long_kernel", "run_script", "synchronize"]
 
@@ -30,7 +30,7 @@ def install(eager: bool = False) -> None:
     DEVICE.eager, DEVICE.index = eager, int(os.environ.get("LOCAL_RANK", 0))
     if TEST_BACKEND not in accelerators.BY_BACKEND:
         accelerators.BY_BACKEND[TEST_BACKEND] = DEVICE
-        queueing.follow_graphs(Graph)
+        async_calls.follow_graphs(Graph)
         backend.install()
         deferral.install()
 

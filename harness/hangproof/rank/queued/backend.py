@@ -18,10 +18,10 @@ from torch.distributed import distributed_c10d as c10d
 from hangproof.model.operations import TEST_BACKEND
 from hangproof.rank.patching import wrap
 from hangproof.rank.queued.device import DEVICE, Task, aliases, tensors_in
-from hangproof.rank.queued.links import Communicator, Message
+from hangproof.rank.queued.links import Communicator, PointToPoint
+from hangproof.rank.state import state
 
 _native: Any = native
-_libraries: list[Any] = []
 _groups: dict[str, _Group] = {}  # by name
 _batches: weakref.WeakKeyDictionary[Any, Task] = weakref.WeakKeyDictionary()  # by their Work
 _local = threading.local()
@@ -47,13 +47,13 @@ class _Group:
         run = functools.partial(communicator.collective, signature, start)
         return DEVICE.submit(communicator, run, tensors_in(data), holds, self.seconds)
 
-    def messages(self, batch: list[Message], is_batch: bool) -> Task | None:
+    def point_to_point(self, batch: list[PointToPoint], is_batch: bool) -> Task | None:
         peer = None if is_batch or DEVICE.eager else batch[0].peer
         communicator = self.communicator(peer)
         if peer is not None:
             batch = [batch[0]._replace(peer=int(peer > self._rank))]
-        run = functools.partial(communicator.messages, batch)
-        return DEVICE.submit(communicator, run, [message.tensor for message in batch], False, self.seconds)
+        run = functools.partial(communicator.point_to_point, batch)
+        return DEVICE.submit(communicator, run, [call.tensor for call in batch], False, self.seconds)
 
     def _connect(self, peer: int | None) -> Communicator:
         if peer is None:
@@ -72,7 +72,7 @@ def install() -> None:
     wrap(dist.Work, "wait", _wait_for_batch)
     for namespace in ("c10d", "_c10d_functional"):
         library = torch.library.Library(namespace, "IMPL")
-        _libraries.append(library)
+        state.libraries.append(library)
         for qualified in torch._C._dispatch_get_all_op_names():
             if qualified.startswith(f"{namespace}::"):
                 _take_over(library, qualified)
@@ -120,7 +120,7 @@ def _kernel(operator: Any) -> Callable[..., Any]:
             raise RuntimeError(f"the {TEST_BACKEND} backend does not support {name.strip('_')}")
         given = dict(zip(names, aliases(args), strict=False))
         if name in ("send", "recv_"):
-            work = _message(group, Message(name == "send", given["tensors"][0], args[2]))
+            work = _point_to_point(group, PointToPoint(name == "send", given["tensors"][0], args[2]))
         else:
             is_sync = not given.get("async_op", True)
             start = functools.partial(_run_on_gloo, on_gloo, given)
@@ -165,11 +165,11 @@ def _barrier(task: Task | None, is_sync: bool) -> Any:
     return _native.PythonCallbackWork(functools.partial(_wait, task, True))
 
 
-def _message(group: _Group, message: Message) -> Any:
+def _point_to_point(group: _Group, call: PointToPoint) -> Any:
     if (batch := getattr(_local, "batch", None)) is not None:
         group.communicator()
-        return batch.append(message)
-    return _native.PythonCallbackWork(functools.partial(_wait, group.messages([message], False), False))
+        return batch.append(call)
+    return _native.PythonCallbackWork(functools.partial(_wait, group.point_to_point([call], False), False))
 
 
 def _wait(task: Task | None, blocks: bool, timeout: timedelta | None = None) -> bool:
@@ -190,7 +190,7 @@ def _start_batch(original: Callable[..., Any], group: Any, *args: Any) -> Any:
 def _end_batch(original: Callable[..., Any], group: Any, *args: Any) -> Any:
     batch, _local.batch, own = _local.batch, None, _group_of(group)
     work = original(group, *args)
-    if own and batch and (task := own.messages(batch, is_batch=True)):
+    if own and batch and (task := own.point_to_point(batch, is_batch=True)):
         _batches[work] = task
     return work
 

@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import ProcessGroup, ProcessGroupGloo
 from hangproof.rank.queued.device import DEVICE, hang
 
 
-class Message(NamedTuple):
+class PointToPoint(NamedTuple):
     is_send: bool
     tensor: torch.Tensor
     peer: int
@@ -43,9 +43,9 @@ class Communicator:
                 hang()
             run(self._group)
 
-    def messages(self, batch: list[Message]) -> None:
+    def point_to_point(self, batch: list[PointToPoint]) -> None:
         with self._transfer():
-            sizes = [message._replace(tensor=torch.tensor([message.tensor.nbytes])) for message in batch]
+            sizes = [call._replace(tensor=torch.tensor([call.tensor.nbytes])) for call in batch]
             self._move(sizes)
             if any(int(size.tensor) != own.tensor.nbytes for size, own in zip(sizes, batch, strict=True)):
                 hang()
@@ -63,7 +63,7 @@ class Communicator:
             hang()  # a peer has gone
         DEVICE.has_communicated = True
 
-    def _move(self, batch: list[Message]) -> None:
+    def _move(self, batch: list[PointToPoint]) -> None:
         works = [(self._gloo.send if m.is_send else self._gloo.recv)([m.tensor], m.peer, 0) for m in batch]
         for work in works:
             work.wait(timedelta(days=1))

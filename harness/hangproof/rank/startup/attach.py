@@ -1,105 +1,162 @@
-"""Switch recording on in this process: the hooks once, a ledger per rank."""
+"""Install hangproof's patches in a process. Their order is decided here, and nowhere else.
+
+    when the process starts     stack dumps, the sandbox; under watch, a launcher's waitpid and kill
+    when it may be a rank       under watch, how it exits
+    when a ledger is opened     caught exceptions
+    when torch is imported      collectives, groups, waits, frameworks; under watch, the rank's identity
+    when the default group forms, if the job has faults: the fault points
+
+A later patch of a function wraps an earlier one, so it runs first. Each stage imports its own modules, as most
+processes under `hangproof watch` reach only the first. Those may run Python 3.8, and ranks 3.9.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import os
-import signal
 import sys
-from types import ModuleType
 
-from hangproof.ledger import records, writer
-from hangproof.ledger.writer import Writer
-from hangproof.model import frames
-from hangproof.rank import caught, loop_keys, sites
-from hangproof.rank import recorder as recording
 from hangproof.rank.patching import hide_modules_from_dynamo, when_imported
-from hangproof.rank.startup import stack_dumps
+from hangproof.rank.startup import launchers, stack_dumps
+from hangproof.rank.state import state
 
+OVERLAY = "HANGPROOF_OVERLAY"  # the sandbox's folder, in the trials of a hunt
 _OLDEST_TORCH = (2, 4)
 _OLDEST_PYTHON = (3, 9)
-_hooked = False
-_unhookable = ""
-_wakeup_fds: set[int] = set()
+
+
+def to_any_process(ledgers: str) -> None:
+    """Answer requests for stacks, and enter the sandbox. This comes before any of the job's code."""
+    with contextlib.suppress(OSError):
+        stack_dumps.answer_anonymously()
+        state.install_once(stack_dumps.install)
+    enter_sandbox(ledgers)
+
+
+def enter_sandbox(ledgers: str) -> None:
+    """This precedes the ledger, and the fault points: a write that a fault cuts short is in the sandbox."""
+    if root := os.environ.get(OVERLAY):
+        from hangproof.rank.sandbox import file_functions
+
+        file_functions.use_overlay(root, ledgers)
+        state.install_once(file_functions.install)
+
+
+def to_watched_process(ledgers: str) -> None:
+    """Prepare a process that may turn out to be a launcher, a rank, both or neither."""
+    state.watch_folder = ledgers
+    state.install_once(launchers.install)
+    if numbers := launchers.claim_rank_variables():
+        from hangproof.rank.startup.identity import RankIdentity
+
+        _prepare_possible_rank()
+        RankIdentity(open_ledger).expect(*numbers)
+    when_imported("torch", lambda _: state.install_once(_patch_watched_torch))
 
 
 def install_hooks() -> None:
-    """Hook torch when it is imported. The hooks do nothing until a ledger is opened."""
-    global _hooked
-    if not _hooked:
-        _hooked = True
-        os.register_at_fork(after_in_child=close_ledger)  # a child keeps answering for its stack
-        when_imported("torch", _hook_torch)
+    """Patch torch when it is imported. The patches do nothing until a ledger is opened."""
+    state.install_once(_wait_for_torch)
 
 
 def open_ledger(folder: str, rank: int, world_size: int, **facts: object) -> None:
-    """`facts` go in the ledger's header."""
-    close_ledger()
-    recording.seat = (rank, world_size)
-    pid = os.getpid()
-    stem = os.path.join(folder, f"rank-{rank}-{pid}-{os.urandom(2).hex()}")
+    """Start recording as this rank. `facts` go in the ledger's header."""
+    from hangproof.rank.record import exceptions
+    from hangproof.rank.startup import ledger_files
+
+    ledger_files.open_ledger(folder, rank, world_size, facts)
+    if state.stacks_fd is not None:
+        state.install_once(stack_dumps.install)
+    if state.recorder:
+        # No earlier: it wraps sys.stdout, which a forked rank replaces, and it slows a process that catches much.
+        state.install_once(exceptions.install)
+        _note_missing_patches()
+
+
+def _prepare_possible_rank() -> None:
+    from hangproof.rank.record import exit_status
+
+    install_hooks()
+    state.install_once(exit_status.install)
+
+
+def _wait_for_torch() -> None:
+    from hangproof.rank.startup import ledger_files
+
+    os.register_at_fork(after_in_child=ledger_files.close_ledger)  # a child keeps answering for its stack
+    when_imported("torch", lambda _: state.install_once(_patch_torch))
+
+
+def _patch_watched_torch() -> None:
+    from hangproof.rank.startup.identity import RankIdentity
+
+    _prepare_possible_rank()
+    state.install_once(_patch_torch)
+    # After the recorder's patches of the same functions, so that a ledger is open when they see the call.
+    # It also works on releases of torch that cannot be recorded.
+    RankIdentity(open_ledger).install()
+
+
+def _patch_torch() -> None:
     try:
-        _listen(stem)
-        ledger = Writer(stem, {"rank": rank, "world_size": world_size, "pid": pid, **facts})
-    except OSError as error:
-        recording.warn(f"cannot record in {folder} ({error.strerror})")
-        return
-    recording.active = recording.Recorder(ledger)
-    caught.install()
-    _admit_missing_hooks()
+        _check_versions()
+        from hangproof.frameworks import FRAMEWORKS
+        from hangproof.ledger import writer
+        from hangproof.model import frames
+        from hangproof.rank.record import (
+            accelerators,
+            async_calls,
+            calls,
+            dispatcher,
+            exceptions,
+            groups,
+            loop_keys,
+            native,
+            recorder,
+            sites,
+            waits,
+        )
+        from hangproof.rank.startup import teardown
 
-
-def close_ledger() -> None:
-    if recording.active:
-        recording.active.writer.close()
-    recording.active = recording.seat = None
-    if _wakeup_fds:
-        with contextlib.suppress(ValueError):
-            current = signal.set_wakeup_fd(-1)
-            if current not in _wakeup_fds:
-                signal.set_wakeup_fd(current)
-        _wakeup_fds.clear()
-
-
-def _listen(stem: str) -> None:
-    """Answer requests for stacks, and note the signals that the job handles."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    stack_dumps.answer_in(os.open(stem + stack_dumps.SUFFIX, flags, 0o666))
-    if not faulthandler.is_enabled():
-        stack_dumps.record_fatal_signals()
-    handled = os.open(stem + records.SIGNALS, flags | os.O_NONBLOCK, 0o666)
-    with contextlib.suppress(ValueError):  # not the main thread
-        theirs = signal.set_wakeup_fd(handled, warn_on_full_buffer=False)
-        if theirs == -1:
-            _wakeup_fds.add(handled)
-        else:
-            signal.set_wakeup_fd(theirs)
-
-
-def _hook_torch(torch: ModuleType) -> None:
-    global _unhookable
-    try:
-        version = str(torch.__version__)
-        if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
-            raise RuntimeError(f"recording needs torch 2.4 or later, and this is {version}")
-        if sys.version_info[:2] < _OLDEST_PYTHON:
-            raise RuntimeError("recording needs Python 3.9 or later")
-        if not torch.distributed.is_available():
-            raise RuntimeError("this build of torch has no torch.distributed")
-        from hangproof.rank import accelerators, groups, kernels, landmarks, queueing, teardown, waits
-        from hangproof.rank.adapters import fsdp, huggingface, lightning
-
-        hide_modules_from_dynamo(recording, sites, caught, loop_keys, writer, frames)
-        hide_modules_from_dynamo(groups, kernels, landmarks, waits, queueing, accelerators)
-        for part in (kernels, groups, waits, queueing, landmarks, teardown, fsdp, lightning, huggingface):
-            part.install()
+        hide_modules_from_dynamo(recorder, calls, sites, exceptions, loop_keys, writer, frames)
+        hide_modules_from_dynamo(dispatcher, groups, waits, async_calls, accelerators)
+        state.call_cache = native.load(state)  # the next two leave repeated calls to it
+        dispatcher.install()
+        waits.install()
+        groups.install(on_default_group=_inject_faults)
+        async_calls.install()
+        teardown.install()  # its exit handler comes before the job's own, and so runs after them
+        for framework in FRAMEWORKS:
+            framework.install_recording()
     except Exception as error:
-        _unhookable = str(error)
-        _admit_missing_hooks()
+        state.cannot_record = str(error)
+        _note_missing_patches()
 
 
-def _admit_missing_hooks() -> None:
-    """The ledger stays open, for how the rank ends."""
-    if _unhookable and recording.active:
-        recording.active.define("gap", reason=f"{_unhookable}, so there are only timeouts and stacks")
+def _inject_faults() -> None:
+    """No earlier, as a fork server patches torch before it knows whether a job has faults."""
+    from hangproof import faults
+
+    if os.environ.get(faults.VARIABLE) and state.identity:
+        from hangproof.frameworks import FRAMEWORKS
+        from hangproof.rank.faults import collectives, points
+
+        state.install_once(collectives.install, *(each.install_fault_points for each in FRAMEWORKS))
+        points.arm(state.identity[0], os.environ[faults.VARIABLE])
+
+
+def _check_versions() -> None:
+    torch = sys.modules["torch"]
+    version = str(torch.__version__)
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
+        raise RuntimeError(f"recording needs torch 2.4 or later, and this is {version}")
+    if sys.version_info[:2] < _OLDEST_PYTHON:
+        raise RuntimeError("recording needs Python 3.9 or later")
+    if not torch.distributed.is_available():
+        raise RuntimeError("this build of torch has no torch.distributed")
+
+
+def _note_missing_patches() -> None:
+    """Say in the ledger that it lacks collectives. It stays open, for how the rank ends."""
+    if state.cannot_record and state.recorder:
+        state.recorder.define("gap", reason=f"{state.cannot_record}, so there are only timeouts and stacks")

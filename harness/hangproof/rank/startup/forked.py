@@ -65,7 +65,7 @@ def _start_afresh() -> None:
 
 
 def _finalize(inherited: set[str]) -> None:
-    """The interpreter's exit, but for tearing down torch, which costs half a second."""
+    """Do what the interpreter does at exit, but for tearing down torch, which costs half a second."""
     with contextlib.suppress(KeyboardInterrupt):
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -96,7 +96,7 @@ def _is_own(module: object) -> bool:
 
 
 def _release_process_groups() -> None:
-    """Freeing a group finishes the calls that nobody waited for, which its peers may need."""
+    """Free gloo's groups. That finishes the calls that nobody waited for, which peers may need."""
     dist = sys.modules.get("torch.distributed")
     with contextlib.suppress(Exception):
         if dist and dist.is_initialized() and dist.get_backend() == "gloo":
@@ -104,7 +104,7 @@ def _release_process_groups() -> None:
 
 
 def _finish_gpu_work() -> None:
-    """A new interpreter is slow to exit. This one is not, and peers need the collectives that it has queued."""
+    """Wait for the collectives that are queued, which peers need. A new interpreter's slow exit does that."""
     torch = sys.modules.get("torch")
     with contextlib.suppress(Exception):
         if torch and torch.cuda.is_initialized() and torch.distributed.is_initialized():

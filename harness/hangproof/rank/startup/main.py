@@ -19,11 +19,10 @@ from typing import Any, NamedTuple
 from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.model.job import Function, Module, Script, Target
-from hangproof.rank import recorder as recording
 from hangproof.rank import watched
 from hangproof.rank.startup import attach
+from hangproof.rank.state import state
 
-inside_rank = False
 _launcher: list[ModuleType] = []  # the former `__main__`, which is still running us
 
 
@@ -36,35 +35,34 @@ class Assignment(NamedTuple):
 
 def is_inside_rank() -> bool:
     """Whether hangproof launched this process as a rank."""
-    return inside_rank
+    return state.was_launched_as_rank
 
 
 def record_failure(error: BaseException) -> None:
     """Record an exception as the one that ends this rank, for a caller that catches it, as pytest does."""
-    if recording.active:
-        recording.active.failed(error)
+    if state.recorder:
+        state.recorder.failed(error)
 
 
 def run(assignment: Assignment) -> int:
-    """Return the exit status, or minus the signal that the process should die of."""
-    global inside_rank
+    """Run the target. Return the exit status, or minus the signal that the process should die of."""
     if assignment.rank is None:
         watched.begin()
     else:
-        inside_rank = True
-        watched.isolate_files(assignment.ledgers)
+        state.was_launched_as_rank = True
+        attach.enter_sandbox(assignment.ledgers)
         attach.open_ledger(assignment.ledgers, assignment.rank, assignment.world_size)
     attach.install_hooks()
     try:
         _run_target(assignment.target)
         return 0
     except BaseException as error:
-        if recording.active:
-            recording.active.failed(error)
+        if state.recorder:
+            state.recorder.failed(error)
         return _report(error)
     finally:
-        if recording.active:
-            recording.active.note(records.EXITING)
+        if state.recorder:
+            state.recorder.note(records.EXITING)
 
 
 def run_spawned(fd: int) -> None:
@@ -108,6 +106,7 @@ def _put_first(folder: str) -> None:
 
 
 def modules_in(folder: str) -> set[str]:
+    """The names that can be imported from this folder."""
     try:
         names = os.listdir(folder)
     except OSError:
@@ -171,6 +170,7 @@ def _load(name: str, file: str) -> ModuleType:
 
 
 def _report(error: BaseException) -> int:
+    """Print an uncaught exception as Python would, and return the exit status."""
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             return (error.code or 0) & 0xFF

@@ -11,29 +11,30 @@ from typing import Any
 
 from hangproof.rank.anonymous import anonymous_file
 from hangproof.rank.patching import wrap
+from hangproof.rank.state import state
 
 # A real-time signal, as jobs and schedulers already use SIGUSR1 and SIGUSR2.
 DUMP_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 7
 SUFFIX = ".stacks"
-_file: int | None = None
-_has_fatal_signals = False
+
+
+def install() -> None:
+    wrap(signal, "signal", _keep_handler)
 
 
 def answer_in(fd: int) -> None:
-    global _file
+    """Write stacks to this file from now on."""
     faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
-    before, _file = _file, fd
-    if _has_fatal_signals:
+    before, state.stacks_fd = state.stacks_fd, fd
+    if state.dumps_fatal_signals:
         record_fatal_signals()
-    if before is None:
-        wrap(signal, "signal", _keep_handler)
-    else:
+    if before is not None:
         os.close(before)
 
 
 def answer_anonymously() -> None:
-    """For a process that is no rank. The supervisor finds the file through /proc."""
-    if _file is None:
+    """Write stacks to a file without a name, in a process that is no rank. The supervisor finds it in /proc."""
+    if state.stacks_fd is None:
         fd = anonymous_file(SUFFIX)
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
         answer_in(fd)
@@ -41,14 +42,16 @@ def answer_anonymously() -> None:
 
 def record_fatal_signals() -> None:
     """Have the run folder say where a segfault or an abort happened."""
-    global _has_fatal_signals
-    if _file is not None:
-        _has_fatal_signals = True
-        faulthandler.enable(_file, all_threads=True)
+    if state.stacks_fd is not None:
+        state.dumps_fatal_signals = True
+        faulthandler.enable(state.stacks_fd, all_threads=True)
 
 
 def _keep_handler(original: Callable[..., Any], signalnum: int, handler: Any) -> Any:
-    """Lightning ends `fit` by restoring every signal's handler, and Python does not know of faulthandler's."""
+    """Refuse to reset our signal, as Lightning does to every signal at the end of `fit`.
+
+    It restores what `signal.getsignal` gave it. This may go if that ever reports faulthandler's handlers.
+    """
     __tracebackhide__ = True
     if signalnum == DUMP_SIGNAL and handler == signal.SIG_DFL:
         return signal.SIG_DFL

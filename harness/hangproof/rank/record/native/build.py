@@ -15,6 +15,7 @@ from hangproof.rank.record import native
 
 
 def build() -> str:
+    """Build the call cache, unless it has been built, and return its path."""
     import torch
 
     path, root = native.path_for(torch), os.path.dirname(torch.__file__)
@@ -33,7 +34,7 @@ def build() -> str:
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with tempfile.TemporaryDirectory(dir=os.path.dirname(path)) as scratch:
-            partial = os.path.join(scratch, "repeats.so")
+            partial = os.path.join(scratch, "partial.so")
             argv = [
                 *compiler,
                 *(f"-std={standard}", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
@@ -45,10 +46,8 @@ def build() -> str:
             ]
             done = subprocess.run(argv, capture_output=True, text=True, errors="replace")
             if done.returncode:
-                errors = [line for line in done.stderr.splitlines() if "error" in line] or [
-                    done.stderr[-500:]
-                ]
-                raise HangproofError(f"{compiler[0]} failed: {errors[0]}")
+                errors = [line for line in done.stderr.splitlines() if "error" in line]
+                raise HangproofError(f"{compiler[0]} failed: {errors[0] if errors else done.stderr[-500:]}")
             os.replace(partial, path)
     except OSError as error:
         raise HangproofError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,36 @@
+"""What a framework's folder has to supply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Hidden(NamedTuple):
+    """A framework call that makes a collective without looking like one."""
+
+    pattern: str
+    name: str
+    explanation: str
+    fix: str
+    fix_if_skipped: str = ""
+    innermost: bool = False  # it counts only as the last frame
+
+
+class Patterns(NamedTuple):
+    """What the judge looks for in stacks. Each pattern is searched for in a frame's `file:function`."""
+
+    hidden: tuple[Hidden, ...] = ()  # the first that matches names the call
+    entry_points: tuple[Hidden, ...] = ()  # calls that run a whole loop, with the user's hooks in it
+    one_rank_only: tuple[str, ...] = ()  # decorators that call their function on one rank
+    step_loops: tuple[str, ...] = ()  # frames whose loops are over batches or epochs
+    same_labels: tuple[str, ...] = ()  # frames below which paired calls must carry the same label
+    stand_ins: tuple[str, ...] = ()  # frames that only shadow the calls of ranks that still have work
+
+
+class Framework(NamedTuple):
+    """The two functions run in the rank. Each imports its module only then, as the judge has no torch."""
+
+    patterns: Patterns
+    install_recording: Callable[[], None]  # once torch is imported
+    install_fault_points: Callable[[], None]  # when the first group forms, if the job has faults

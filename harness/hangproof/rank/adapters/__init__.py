@@ -1,1 +1,0 @@
-"""Hooks into frameworks, which tie their hidden collectives to the user's own lines."""

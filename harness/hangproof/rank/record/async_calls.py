@@ -1,0 +1,165 @@
+"""Record calls on a backend that only queues them, as NCCL does.
+
+The host waits in three places: while a group connects, in a barrier, and in a wait with a timeout. Any other
+wait only *holds* the device's later work, and the host blocks afterwards, where nothing is recorded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from hangproof.ledger import records
+from hangproof.model.operations import MESSAGE_OPS
+from hangproof.rank.patching import wrap
+from hangproof.rank.record.accelerators import BY_BACKEND, Accelerator
+from hangproof.rank.record.calls import CallArguments, GroupState, Pending
+from hangproof.rank.record.first_call import FirstCall
+from hangproof.rank.record.recorder import Recorder
+from hangproof.rank.state import state
+
+
+class QueuedCall(NamedTuple):
+    """A `Pending` that says how to wait for it."""
+
+    number: int
+    timeout_ms: int
+    op: str = ""
+    is_sync: bool = False
+    batch: tuple[int, ...] = ()  # the calls that one Work stands for, if they were coalesced
+    first: FirstCall | None = None
+
+
+def install() -> None:
+    for owner in (dist, c10d):
+        wrap(owner, "destroy_process_group", _leaving)
+    follow_graphs(torch.cuda.CUDAGraph)
+
+
+def follow_graphs(graph_class: type) -> None:
+    """Record a captured call each time that its graph is replayed, and not at the capture, where it does not run."""
+    wrap(graph_class, "capture_begin", _begin_capture)
+    wrap(graph_class, "capture_end", _end_capture)
+    wrap(graph_class, "replay", _replay)
+
+
+def record_call(
+    recorder: Recorder, call: CallArguments, caller: FrameType | None, group: Any, device: torch.device
+) -> QueuedCall | None:
+    """Record a call before it is made. None if it goes into a graph."""
+    group_state, op = call.group_state, call.op
+    accelerator = BY_BACKEND[group_state.group.backend]
+    if recorder.capture is not None and accelerator.is_capturing():
+        recorder.capture.append(call)
+        return None
+    pending = _called(recorder, call, caller)
+    first, connects = None, False
+    if not group_state.connected:
+        # A barrier's tensor need not be on the device that it uses.
+        note_device(recorder, pending, "" if op == "barrier" else device_name(accelerator, device))
+        connects = op not in MESSAGE_OPS and accelerator.bound(group.bound_device_id) is None
+    if op not in MESSAGE_OPS and not recorder.has_queued_a_collective:
+        with contextlib.suppress(RuntimeError):  # the call itself will say what is wrong with the device
+            if not accelerator.is_capturing():
+                first = FirstCall(recorder, accelerator, pending[0], accelerator.mark(device))
+        recorder.has_queued_a_collective = True
+    if connects or (op == "barrier" and call.is_sync):
+        recorder.waiting(pending)
+    return QueuedCall(pending[0], pending[1], op, call.is_sync, first=first)
+
+
+def make_call(recorder: Recorder, group_state: GroupState, queued: Any, make: Callable[[], Any]) -> Any:
+    """Make a call that `record_call` has recorded, and record what became of it."""
+    __tracebackhide__ = True
+    thread, blocks = recorder.thread, queued.op == "barrier" and queued.is_sync
+    try:
+        result = make()
+    except BaseException:
+        recorder.rejected(queued, None if queued.op in MESSAGE_OPS else group_state)
+        if queued.first:
+            queued.first.is_over = True
+        raise
+    group_state.connected = True
+    if queued.first:
+        queued.first.is_queued, queued.first.is_over = True, blocks
+    recorder.note(records.RETURNED if blocks else records.ACCEPTED, index=queued.number)
+    if thread.batch is not None:
+        thread.batch.append(queued.number)
+    elif not blocks and (queued.is_sync or thread.options is None):  # C++ callers wait out of our sight
+        note_stream_wait(recorder, queued)
+    return result
+
+
+def note_stream_wait(recorder: Recorder, queued: QueuedCall) -> None:
+    """Record that the device's later work waits for this call."""
+    for number in queued.batch or (queued.number,):
+        recorder.note(records.HELD, index=number)
+
+
+def device_name(accelerator: Accelerator, device: torch.device) -> str:
+    try:
+        return accelerator.identify(device)
+    except (AssertionError, RuntimeError):  # there is no such device, which torch is about to say
+        return ""
+
+
+def note_device(recorder: Recorder, pending: Pending, device: str) -> None:
+    """Record that this call connects its group, and on which device."""
+    recorder.writer.write(records.PLACED, 0, 0, recorder.writer.define("device", name=device), pending[0])
+
+
+def _called(recorder: Recorder, call: CallArguments, caller: FrameType | None) -> Pending:
+    tag = 0 if call.op in MESSAGE_OPS else None  # NCCL ignores tags
+    return recorder.called(call.group_state, call.operation, call.elements, caller, tag)
+
+
+def _leaving(original: Callable[..., Any], group: Any = None) -> Any:
+    """Record that the rank leaves its groups. NCCL may keep it in here until its peers come too."""
+    __tracebackhide__ = True
+    recorder = state.recorder
+    if recorder and (group is None or group is c10d.GroupMember.WORLD):
+        for group_state in recorder.groups.states:
+            if group_state.connected:
+                group_state.connected = False
+                recorder.note(records.LEFT, next(iter(group_state.operations.values())))
+    return original(group)
+
+
+def _begin_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    result = original(graph, *args, **kwargs)
+    if state.recorder:
+        state.recorder.capture = state.recorder.graphs[graph] = []
+    return result
+
+
+def _end_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    try:
+        return original(graph, *args, **kwargs)
+    finally:
+        if state.recorder:
+            state.recorder.capture = None
+
+
+def _replay(original: Callable[..., Any], graph: Any) -> Any:
+    __tracebackhide__ = True
+    recorder = state.recorder
+    calls = recorder.graphs.get(graph) if recorder else None
+    result = original(graph)
+    if recorder and calls:
+        try:
+            numbers = [_called(recorder, call, sys._getframe())[0] for call in calls]
+            for kind in (records.ACCEPTED, records.HELD):
+                for number in numbers:
+                    recorder.note(kind, index=number)
+        except Exception as error:
+            recorder.give_up(error)
+    return result

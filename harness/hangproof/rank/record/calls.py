@@ -1,0 +1,54 @@
+"""What the recorder keeps about process groups, and about the calls made on them."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from typing import Any, NamedTuple, Tuple  # noqa: UP035
+
+from hangproof.model.operations import Group
+
+# The number of a call's CALLED record, and its timeout in milliseconds. A plain tuple is the quickest to make.
+Pending = Tuple[Any, ...]  # noqa: UP006  Python 3.8 loads this too.
+
+
+class GroupState:
+    """This rank's progress in one group, on one backend."""
+
+    __slots__ = ("connected", "group", "next_sequence", "operations", "queues", "timeout_ms")
+
+    def __init__(self, group: Group, timeout_ms: int) -> None:
+        self.group = group
+        self.timeout_ms = timeout_ms
+        self.next_sequence = 0
+        self.queues = group.queues
+        self.connected = False  # its backend queues calls, and has accepted one
+        self.operations: dict[tuple[object, ...], int] = {}  # their ids in the ledger, by their arguments
+
+
+class KnownGroups:
+    """The process groups of one ledger. It keeps none of them alive."""
+
+    def __init__(self) -> None:
+        self.states: list[GroupState] = []
+        # By the id of a ProcessGroup, and then by the type of device.
+        self.by_id: dict[int, tuple[weakref.ref[Any], dict[str, GroupState | None]]] = {}
+        self.forming: dict[tuple[str, tuple[int, ...]], GroupState] = {}  # by name and members
+        self.incarnations: Counter[tuple[str, tuple[int, ...], str]] = Counter()
+        self.store: GroupState | None = None  # for waits on a Store, which belong to no group
+        self.next_name = "0"
+        self.address = ""  # where the default group that is being formed meets
+        self.alone_as: int | None = None  # this rank, while its default group has one member
+
+    def members(self, ranks: Any) -> tuple[int, ...]:
+        return tuple(ranks) if self.alone_as is None else (self.alone_as,)
+
+
+class CallArguments(NamedTuple):
+    """Enough to record a call later, as when a CUDA graph replays it."""
+
+    group_state: GroupState
+    operation: int
+    elements: int
+    op: str
+    is_sync: bool

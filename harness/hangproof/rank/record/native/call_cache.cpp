@@ -1,0 +1,455 @@
+// Records a call that repeats an earlier one, without running any Python. Every decision stays in Python: a
+// call that is new or unusual in any way goes to the Python kernel, which may then cache it here. The state
+// that both use is Python's, so the ledger is the same whichever wrote it.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <Python.h>
+#include <frameobject.h>
+
+#include <chrono>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <torch/csrc/distributed/c10d/Types.hpp>
+#include <unordered_map>
+#include <utility>
+
+namespace {
+
+// As in ledger/records.py. Python checks that they agree.
+enum Kind : uint8_t { CALLED = 1, ACCEPTED = 2, WAITING = 4, RETURNED = 5, HELD = 23 };
+constexpr int64_t CAPACITY = 1 << 17, UNKNOWN = -1;
+struct __attribute__((packed)) Record {
+  uint64_t number;
+  uint8_t kind, padding;
+  uint16_t thread;
+  uint32_t site, detail;
+  int64_t index, count;
+  double time;
+  uint32_t again;
+};
+
+// All that this file uses of Python's objects, by class. `fields()` gives the list, and a test checks it.
+#define FIELDS(X)                                                                                       \
+  X(ProcessState, recorder) X(ProcessState, intercept)                                                  \
+  X(Recorder, writer) X(Recorder, local) X(Recorder, started) X(Recorder, capture)                      \
+  X(Recorder, restate_at) X(Recorder, note) X(Recorder, rejected) X(Recorder, waiting)                  \
+  X(Recorder, waited)                                                                                   \
+  X(PerThread, state)                                                                                   \
+  X(ThreadState, number) X(ThreadState, last) X(ThreadState, options) X(ThreadState, label)             \
+  X(ThreadState, origin) X(ThreadState, blocking) X(ThreadState, serves_main) X(ThreadState, batch)     \
+  X(GroupState, next_sequence) X(GroupState, connected)                                                 \
+  X(Writer, _ring) X(Writer, _written) X(Writer, _reserved)
+
+#define DECLARE(owner, name) namespace owner { PyObject* name; }
+FIELDS(DECLARE)  // each holds the attribute's name, once `connect` has run
+
+constexpr size_t MAX_CACHED = 4096;
+constexpr auto OWN_KEY = c10::DispatchKey::BackendSelect;
+constexpr auto PYTHON_KEY = c10::DispatchKey::TESTING_ONLY_GenericMode;  // no tensor has it
+
+struct Failed {};  // with a Python error set
+
+// Owns a reference, so it may live only while the GIL is held.
+class Ref {
+ public:
+  explicit Ref(PyObject* owned) : object_(owned) {
+    if (!owned) throw Failed{};
+  }
+  static Ref to(PyObject* borrowed) {
+    Py_XINCREF(borrowed);
+    return Ref(borrowed);
+  }
+  Ref(const Ref& other) : object_(other.object_) { Py_INCREF(object_); }
+  Ref& operator=(const Ref&) = delete;
+  ~Ref() { Py_DECREF(object_); }
+  operator PyObject*() const { return object_; }
+  PyObject* get() const { return object_; }
+  Ref operator[](PyObject* name) const { return Ref(PyObject_GetAttr(object_, name)); }
+  void set(PyObject* name, PyObject* value) const {
+    if (PyObject_SetAttr(object_, name, value)) throw Failed{};
+  }
+  int64_t number() const { return PyLong_AsLongLong(object_); }
+  bool is_none() const { return object_ == Py_None; }
+  bool is_true() const { return object_ == Py_True; }
+
+ private:
+  PyObject* object_;
+};
+
+Ref integer(int64_t value) { return Ref(PyLong_FromLongLong(value)); }
+
+struct Gil {
+  PyGILState_STATE state = PyGILState_Ensure();
+  ~Gil() { PyGILState_Release(state); }
+};
+
+struct CachedCall {
+  Ref group;  // a weak reference. While it is alive, no other group has the address that is in the key
+  Ref group_state, pending, after;
+  uint32_t operation, site;
+  bool sized, queues, is_sync;
+};
+
+struct Ledger {
+  explicit Ledger(const Ref& of) : recorder(of), writer(of[Recorder::writer]), local(of[Recorder::local]) {
+    if (PyObject_GetBuffer(writer[Writer::_ring], &ring, PyBUF_WRITABLE)) throw Failed{};
+  }
+
+  // 0 if the place has not been reserved yet, which is Python's job.
+  int64_t write(Kind kind, const Ref& thread, uint32_t site, uint32_t detail, int64_t index,
+                int64_t count) const {
+    const auto own = static_cast<uint16_t>(thread[ThreadState::number].number());
+    const int64_t position = writer[Writer::_written].number();
+    if (position >= writer[Writer::_reserved].number()) return 0;
+    const uint64_t number = position + 1;
+    writer.set(Writer::_written, integer(number));
+    using Clock = std::chrono::system_clock;
+    const double now = site ? std::chrono::duration<double>(Clock::now().time_since_epoch()).count() : 0.0;
+    const Record record{number, kind, 0, own, site, detail, index, count, now, 0};
+    auto* place = static_cast<char*>(ring.buf) + position % CAPACITY * sizeof(Record);
+    std::memcpy(place, &record, sizeof(Record));
+    auto* last = reinterpret_cast<uint32_t*>(place + offsetof(Record, again));
+    __atomic_store_n(last, static_cast<uint32_t>(number), __ATOMIC_RELEASE);
+    return number;
+  }
+
+  void note(Kind kind, const Ref& thread, int64_t call) const {
+    if (!write(kind, thread, 0, 0, call, 0))
+      Ref(PyObject_CallFunction(recorder[Recorder::note], "iiL", kind, 0, (long long)call));
+  }
+
+  Ref recorder, writer, local;
+  Py_buffer ring{};
+  std::unordered_map<std::string, CachedCall> cache;
+};
+
+// None of these is ever freed: another thread may be in a call, and exit has no GIL to free them with.
+PyObject *process_state, *count_threads;
+PyObject* c10d_globals;  // only compared, to tell whether torch.distributed itself is the caller
+Ledger* latest;
+thread_local std::string missed_key;  // the key of the call that this thread has handed to Python
+
+Ledger* active() {
+  const Ref recorder = Ref::to(process_state)[ProcessState::recorder];
+  if (recorder.is_none()) return nullptr;
+  if (!latest || latest->recorder.get() != recorder.get()) latest = new Ledger(recorder);
+  return latest;
+}
+
+bool is_handling_an_exception() {
+  PyObject *type, *value, *traceback;
+  PyErr_GetExcInfo(&type, &value, &traceback);
+  const bool found = value && value != Py_None;
+  Py_XDECREF(type), Py_XDECREF(value), Py_XDECREF(traceback);
+  return found;
+}
+
+Ref referent(PyObject* weak) { return Ref(PyObject_CallNoArgs(weak)); }
+
+template <typename T>
+void append(std::string& key, T value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof(value));
+}
+
+// Python keeps the code objects of every site alive, so their addresses are not reused.
+void append_stack(std::string& key, PyFrameObject* frame) {
+  for (Py_INCREF(frame); frame;) {
+    PyCodeObject* code = PyFrame_GetCode(frame);
+    append(key, code);
+    Py_DECREF(code);
+#if PY_VERSION_HEX >= 0x030B0000
+    append(key, PyFrame_GetLasti(frame));
+#else
+    append(key, frame->f_lasti);
+#endif
+    PyFrameObject* back = PyFrame_GetBack(frame);
+    Py_DECREF(frame);
+    frame = back;
+  }
+}
+
+int64_t measure(const c10::IValue& value, const at::Tensor*& last) {
+  if (value.isTensor()) return (last = &value.toTensor())->numel();
+  int64_t total = 0;
+  for (const auto& item : value.toListRef()) total += measure(item, last);
+  return total;
+}
+
+// A call that we have recorded, and are about to make.
+struct RecordedCall {
+  Ledger* ledger;
+  Ref thread, pending;
+  CachedCall cached;
+  int64_t number;
+
+  void accepted() const {
+    ledger->note(ACCEPTED, thread, number);
+    if (cached.queues && (cached.is_sync || thread[ThreadState::options].is_none()))
+      ledger->note(HELD, thread, number);
+    if (!cached.after.is_none())
+      Ref(PyObject_CallFunctionObjArgs(cached.after, ledger->recorder.get(), pending.get(), nullptr));
+  }
+
+  void rejected() const {
+    Ref(PyObject_CallFunction(ledger->recorder[Recorder::rejected], "OO", pending.get(),
+                              cached.group_state.get()));
+  }
+};
+
+class Kernel : public c10::OperatorKernel {
+ public:
+  Kernel(size_t data, size_t group, int64_t reduce_op) : data_(data), group_(group), reduce_op_(reduce_op) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, OWN_KEY);
+    if (!Py_IsInitialized()) return op.redispatchBoxed(below, stack);
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    RecordedCall* call = nullptr;  // freed only with the GIL, which a daemon thread may never get again
+    with_python([&] { call = record(arguments); });
+    if (!call) {
+      op.redispatchBoxed(below.add(PYTHON_KEY), stack);
+      return missed_key.clear();  // this may be a signal handler's call, in the middle of another
+    }
+    try {
+      op.redispatchBoxed(below, stack);
+    } catch (...) {
+      with_python([&] { std::unique_ptr<RecordedCall>(call)->rejected(); });
+      throw;
+    }
+    with_python([&] { std::unique_ptr<RecordedCall>(call)->accepted(); });
+  }
+
+ private:
+  template <typename Action>
+  static void with_python(const Action& action) {
+    Gil gil;
+    try {
+      action();
+    } catch (const Failed&) {
+      if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+      PyErr_Clear();
+    } catch (const c10::Error&) {  // an argument that cannot be measured. Python sees it next
+    }
+  }
+
+  RecordedCall* record(c10::ArrayRef<c10::IValue> arguments) const {
+    missed_key.clear();
+    Ledger* ledger = active();
+    PyFrameObject* frame = PyEval_GetFrame();
+    if (!ledger || !frame || !Ref::to(process_state)[ProcessState::intercept].is_none()) return nullptr;
+    const Ref thread = ledger->local[PerThread::state];
+    if (thread[ThreadState::blocking].is_true() || thread[ThreadState::serves_main].is_true() ||
+        !thread[ThreadState::batch].is_none() || !ledger->recorder[Recorder::capture].is_none() ||
+        is_handling_an_exception())
+      return nullptr;
+    const at::Tensor* tensor = nullptr;
+    const int64_t count = measure(arguments[data_], tensor);
+    if (!tensor) return nullptr;
+    std::string key = key_of(arguments, *tensor, thread, frame);
+    const auto found = ledger->cache.find(key);
+    if (found == ledger->cache.end()) {
+      missed_key = std::move(key);
+      return nullptr;
+    }
+    const CachedCall cached = found->second;
+    if (referent(cached.group).is_none() ||
+        (cached.queues && !cached.group_state[GroupState::connected].is_true())) {
+      missed_key = std::move(key);
+      return nullptr;
+    }
+    if (ledger->writer[Writer::_written].number() + 1 >= ledger->recorder[Recorder::restate_at].number())
+      return nullptr;
+    const Ref pending = copy_of(cached.pending);
+    const int64_t sequence = cached.group_state[GroupState::next_sequence].number();
+    const int64_t number =
+        ledger->write(CALLED, thread, cached.site, cached.operation, sequence, cached.sized ? count : UNKNOWN);
+    if (!number) return nullptr;
+    cached.group_state.set(GroupState::next_sequence, integer(sequence + 1));
+    PyTuple_SET_ITEM(pending.get(), 0, PyLong_FromLongLong(number));
+    thread.set(ThreadState::last, pending);
+    return new RecordedCall{ledger, thread, pending, cached, number};
+  }
+
+  // All that the Python kernel looks at, but for the number of elements.
+  std::string key_of(c10::ArrayRef<c10::IValue> arguments, const at::Tensor& tensor, const Ref& thread,
+                     PyFrameObject* frame) const {
+    std::string key;
+    key.reserve(1024);
+    append(key, this);
+    append(key, tensor.scalar_type());
+    append(key, tensor.device().type());
+    append(key, arguments[group_].toObjectRef().getSlot(0).internalToPointer());
+    if (reduce_op_ >= 0) {
+      const auto held = arguments[reduce_op_].toObjectRef().getSlot(0).toCapsule();
+      append(key, static_cast<const c10d::ReduceOp*>(held.get())->op_);
+    }
+    for (const auto& argument : arguments) {
+      if (argument.isInt()) append(key, argument.toInt());
+      if (argument.isBool()) append(key, argument.toBool());
+      if (argument.isIntList()) append(key, argument.toListRef().empty());
+    }
+    append(key, PyObject_Hash(thread[ThreadState::label]));
+    append(key, thread[ThreadState::origin].number());
+    append_stack(key, frame);
+    return key;
+  }
+
+  // Of the same kind of tuple, with its first place left to fill.
+  static Ref copy_of(PyObject* pending) {
+    const Py_ssize_t size = PyTuple_GET_SIZE(pending);
+    Ref copy(PyTuple_CheckExact(pending) ? PyTuple_New(size)
+                                         : Py_TYPE(pending)->tp_alloc(Py_TYPE(pending), size));
+    for (Py_ssize_t i = 1; i < size; i++) {
+      Py_INCREF(PyTuple_GET_ITEM(pending, i));
+      PyTuple_SET_ITEM(copy.get(), i, PyTuple_GET_ITEM(pending, i));
+    }
+    return copy;
+  }
+
+  size_t data_, group_;
+  int64_t reduce_op_;
+};
+
+PyObject* release(const Ref& result) {
+  Py_INCREF(result.get());
+  return result;
+}
+
+// Runs `tidy` with the error of a failed call set aside, and then gives the error back.
+template <typename Action>
+Ref checked(PyObject* result, const Action& tidy) {
+  if (!result) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    tidy();
+    PyErr_Restore(type, value, traceback);
+  }
+  return Ref(result);
+}
+
+// These two do as `start` and `wait` in waits.py. `both` has the original method, and that Python wrapper.
+PyObject* start(PyObject* both, PyObject* args, PyObject* keywords) try {
+  Ledger* ledger = active();
+  const Py_ssize_t size = PyTuple_GET_SIZE(args);
+  if (!ledger || !size) return PyObject_Call(PyTuple_GET_ITEM(both, 0), args, keywords);
+  const Ref thread = ledger->local[PerThread::state];
+  thread.set(ThreadState::last, Py_None);
+  thread.set(ThreadState::options, PyTuple_GET_ITEM(args, size - 1));
+  const auto forget_options = [&] { thread.set(ThreadState::options, Py_None); };
+  const Ref work = checked(PyObject_Call(PyTuple_GET_ITEM(both, 0), args, keywords), forget_options);
+  forget_options();
+  const Ref pending = thread[ThreadState::last];
+  if (!work.is_none() && !pending.is_none()) {
+    const Ref entry(PyTuple_Pack(2, Ref(PyWeakref_NewRef(work, nullptr)).get(), pending.get()));
+    if (PyDict_SetItem(ledger->recorder[Recorder::started], Ref(PyLong_FromVoidPtr(work)), entry))
+      throw Failed{};
+  }
+  return release(work);
+} catch (const Failed&) {
+  return nullptr;
+}
+
+PyObject* wait_for(PyObject* both, PyObject* args, PyObject* keywords) try {
+  const auto in_python = [&] { return PyObject_Call(PyTuple_GET_ITEM(both, 1), args, keywords); };
+  Ledger* ledger = active();
+  if (!ledger || PyTuple_GET_SIZE(args) != 1 || keywords || PyEval_GetGlobals() != c10d_globals)
+    return in_python();
+  PyObject* work = PyTuple_GET_ITEM(args, 0);
+  const Ref started = ledger->recorder[Recorder::started], id(PyLong_FromVoidPtr(work));
+  PyObject* entry = PyDict_GetItem(started, id);
+  if (!entry) return in_python();
+  const Ref pending = Ref::to(PyTuple_GET_ITEM(entry, 1));
+  if (!PyTuple_CheckExact(pending.get()) || referent(PyTuple_GET_ITEM(entry, 0)).get() != work)
+    return in_python();
+  const Ref thread = ledger->local[PerThread::state];
+  const int64_t call = PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 0));
+  const int64_t timeout_ms = PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 1));
+  if (Ref(PyObject_CallNoArgs(count_threads)).number() ||
+      !ledger->write(WAITING, thread, 0, 0, call, timeout_ms))
+    Ref(PyObject_CallMethodOneArg(ledger->recorder, Recorder::waiting, pending));
+  const Ref result = checked(PyObject_Call(PyTuple_GET_ITEM(both, 0), args, nullptr), [&] {
+    Ref(PyObject_CallFunction(ledger->recorder[Recorder::waited], "OO", pending.get(), Py_True));
+  });
+  if (PyDict_DelItem(started, id)) PyErr_Clear();
+  ledger->note(RETURNED, thread, call);
+  return release(result);
+} catch (const Failed&) {
+  return nullptr;
+}
+
+PyObject* wrap_method(PyObject*, PyObject* args) try {
+  PyObject *original, *in_python;
+  const char* name;
+  if (!PyArg_ParseTuple(args, "sOO", &name, &original, &in_python)) return nullptr;
+  const auto function = reinterpret_cast<PyCFunction>(
+      reinterpret_cast<void (*)()>(std::strcmp(name, "wait") ? start : wait_for));
+  auto* definition = new PyMethodDef{strdup(name), function, METH_VARARGS | METH_KEYWORDS, nullptr};
+  return PyInstanceMethod_New(Ref(PyCFunction_New(definition, Ref(PyTuple_Pack(2, original, in_python)))));
+} catch (const Failed&) {
+  return nullptr;
+}
+
+PyObject* remember(PyObject*, PyObject* args) try {
+  PyObject *group, *group_state, *pending, *after;
+  unsigned operation, site;
+  int sized, queues, is_sync;
+  if (!PyArg_ParseTuple(args, "OOO!OIIppp", &group, &group_state, &PyTuple_Type, &pending, &after, &operation,
+                        &site, &sized, &queues, &is_sync))
+    return nullptr;
+  const std::string key = std::exchange(missed_key, {});
+  if (Ledger* ledger = key.empty() ? nullptr : active()) {
+    if (ledger->cache.size() >= MAX_CACHED) ledger->cache.clear();
+    ledger->cache.erase(key);
+    const Ref weak(PyWeakref_NewRef(group, nullptr));
+    ledger->cache.emplace(key, CachedCall{weak, Ref::to(group_state), Ref::to(pending), Ref::to(after),
+                                          operation, site, !!sized, !!queues, !!is_sync});
+  }
+  Py_RETURN_NONE;
+} catch (const Failed&) {
+  return nullptr;
+}
+
+PyObject* add_kernel(PyObject*, PyObject* args) {
+  const char *name, *overload;
+  Py_ssize_t data, group, reduce_op;
+  if (!PyArg_ParseTuple(args, "ssnnn", &name, &overload, &data, &group, &reduce_op)) return nullptr;
+  try {
+    auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(data, group, reduce_op));
+    new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
+        {name, overload}, OWN_KEY, std::move(kernel), {}, nullptr, "hangproof"));
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* connect_to(PyObject*, PyObject* args) {
+  if (!PyArg_ParseTuple(args, "OOO", &process_state, &c10d_globals, &count_threads)) return nullptr;
+  Py_INCREF(args);
+#define INTERN(owner, name) if (!(owner::name = PyUnicode_InternFromString(#name))) return nullptr;
+  FIELDS(INTERN)
+  return Py_BuildValue("iiiiiLn", CALLED, ACCEPTED, WAITING, RETURNED, HELD, (long long)CAPACITY,
+                       sizeof(Record));
+}
+
+PyObject* fields(PyObject*, PyObject*) {
+#define FORMAT(owner, name) "(ss)"
+#define NAMES(owner, name) , #owner, #name
+  return Py_BuildValue("[" FIELDS(FORMAT) "]" FIELDS(NAMES));
+}
+
+// `CallCache` in __init__.py describes these.
+PyMethodDef functions[] = {
+    {"fields", fields, METH_NOARGS, nullptr},
+    {"connect", connect_to, METH_VARARGS, nullptr},
+    {"add_kernel", add_kernel, METH_VARARGS, nullptr},
+    {"remember", remember, METH_VARARGS, nullptr},
+    {"wrap_method", wrap_method, METH_VARARGS, nullptr},
+    {},
+};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "call_cache", nullptr, -1, functions};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit_call_cache() { return PyModule_Create(&definition); }

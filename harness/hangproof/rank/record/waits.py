@@ -1,0 +1,192 @@
+"""Record when a rank starts and stops waiting for a call. No Work is held and no future is touched."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import ProcessGroup, Reducer, Store, Work
+from torch.distributed import distributed_c10d as c10d
+
+from hangproof.ledger import records
+from hangproof.model.operations import STORE_WAIT, Group
+from hangproof.rank.patching import hide_from_dynamo, wrap
+from hangproof.rank.record import async_calls
+from hangproof.rank.record.async_calls import QueuedCall
+from hangproof.rank.record.calls import Pending
+from hangproof.rank.record.groups import milliseconds
+from hangproof.rank.record.recorder import Recorder
+from hangproof.rank.state import state
+
+_STARTS_WORK = ("all", "barrier", "broadcast", "gather", "scatter", "reduce", "send", "recv")
+_C10D_GLOBALS = vars(c10d)
+
+
+def install() -> None:
+    for name in list(vars(ProcessGroup)):
+        if name.lstrip("_").startswith(_STARTS_WORK):
+            is_p2p = name.startswith(("send", "recv"))
+            wrapper = _remembering_work(getattr(ProcessGroup, name), is_p2p)
+            _replace(ProcessGroup, name, wrapper, is_also_in_cpp=not is_p2p)
+    _replace(Work, "wait", _recorded_wait(Work.wait), is_also_in_cpp=True)
+    wrap(ProcessGroup, "_start_coalescing", _start_batch)
+    wrap(ProcessGroup, "_end_coalescing", _end_batch)
+    wrap(dist, "_broadcast_coalesced", _blocking)
+    wrap(dist, "_verify_params_across_processes", _blocking)
+    wrap(Reducer, "_rebuild_buckets", _blocking)
+    for name in ("wait", "get"):
+        wrap(Store, name, _store_wait)
+
+
+def _replace(owner: type, name: str, wrapper: Callable[..., Any], is_also_in_cpp: bool) -> None:
+    if is_also_in_cpp and state.call_cache:
+        wrapper = state.call_cache.wrap_method(name, getattr(owner, name), wrapper)
+    setattr(owner, name, wrapper)
+
+
+def at_end_of_backward(recorder: Recorder, pending: Pending) -> None:
+    """Record DDP's wait for its reductions, by queueing a callback on each side of the one in which it waits."""
+
+    def before() -> None:
+        recorder.waiting(pending)
+        queue(after)
+
+    def after() -> None:
+        recorder.waited(pending, failed=False)
+
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    with contextlib.suppress(RuntimeError):  # not in a backward pass after all
+        queue(before)
+
+
+def _remembering_work(original: Callable[..., Any], is_p2p: bool) -> Callable[..., Any]:
+    """Wrap a method that starts a call, to remember which call its Work belongs to."""
+
+    def start(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        recorder = state.recorder
+        if recorder is None:
+            return original(*args, **kwargs)
+        thread = recorder.local.state
+        thread.last, thread.options = None, args[-1]
+        try:
+            work = original(*args, **kwargs)
+        finally:
+            thread.options = None
+        if work is not None and thread.last is not None:
+            cancels = is_p2p and type(thread.last) is not QueuedCall
+            dropped = functools.partial(_dropped, id(work), thread.last) if cancels else None
+            recorder.started[id(work)] = (weakref.ref(work, dropped), thread.last)
+        return work
+
+    hide_from_dynamo(start, callees=True)
+    return functools.wraps(original)(start)
+
+
+def _start_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    result = original(*args, **kwargs)
+    if state.recorder:
+        state.recorder.thread.batch = []
+    return result
+
+
+def _end_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Tie a batch's calls to its one Work. NCCL gives none if the stream already waits for them."""
+    __tracebackhide__ = True
+    recorder = state.recorder
+    if recorder is None:
+        return original(*args, **kwargs)
+    thread = recorder.thread
+    numbers, thread.batch = tuple(thread.batch or ()), None
+    work = original(*args, **kwargs)
+    if numbers:
+        queued = QueuedCall(numbers[-1], 0, batch=numbers)
+        if work is None:
+            async_calls.note_stream_wait(recorder, queued)
+        else:
+            recorder.started[id(work)] = (weakref.ref(work), queued)
+    return work
+
+
+def _dropped(key: int, pending: Pending, _: object) -> None:
+    if state.recorder and state.recorder.started.pop(key, None):
+        state.recorder.note(records.DROPPED, index=pending[0])
+
+
+def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        recorder = state.recorder
+        started = recorder.started.get(id(work)) if recorder else None
+        if recorder is None or started is None or started[0]() is not work:
+            return original(work, *args, **kwargs)
+        pending, caller = started[1], sys._getframe().f_back
+        timeout = milliseconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else 0
+        if type(pending) is QueuedCall and not timeout and pending.op != "barrier":
+            async_calls.note_stream_wait(recorder, pending)
+            recorder.started.pop(id(work), None)
+            return original(work, *args, **kwargs)
+        # torch's synchronous functions wait where they called, so the stack is already known.
+        recorder.waiting(pending, None if caller and caller.f_globals is _C10D_GLOBALS else caller, timeout)
+        try:
+            result = original(work, *args, **kwargs)
+        except BaseException:
+            recorder.waited(pending, failed=True)
+            raise
+        recorder.started.pop(id(work), None)
+        recorder.note(records.RETURNED, 0, pending[0])
+        return result
+
+    hide_from_dynamo(wait, callees=True)
+    return functools.wraps(original)(wait)
+
+
+def _blocking(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For C++ functions that wait for each call that they make, where Python cannot see it."""
+    __tracebackhide__ = True
+    recorder = state.recorder
+    if recorder is None:
+        return original(*args, **kwargs)
+    thread = recorder.thread
+    thread.last, thread.blocking = None, True
+    failed = True
+    try:
+        result = original(*args, **kwargs)
+        failed = False
+        return result
+    finally:
+        thread.blocking = False
+        if thread.last is not None and type(thread.last) is not QueuedCall:
+            recorder.waited(thread.last, failed)
+
+
+def _store_wait(original: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    recorder = state.recorder
+    if recorder is None:
+        return original(store, *args, **kwargs)
+    try:
+        group_state = recorder.groups.store = recorder.groups.store or recorder.add_group(
+            Group("store", (), 0, ""), 0
+        )
+        if not group_state.operations:
+            group_state.operations[()] = recorder.operation(group_state, STORE_WAIT)
+        pending = recorder.called(group_state, group_state.operations[()], 0, sys._getframe(), tag=0)
+    except Exception as error:
+        recorder.give_up(error)
+        return original(store, *args, **kwargs)
+    recorder.waiting(pending)
+    failed = True
+    try:
+        result = original(store, *args, **kwargs)
+        failed = False
+        return result
+    finally:
+        recorder.waited(pending, failed)

@@ -1,0 +1,1 @@
+"""Keep the trials of a hunt from changing the user's files."""

@@ -1,0 +1,121 @@
+"""Under `hangproof watch` nobody tells a process that it is a rank. It finds out, in up to three stages.
+
+It is *expected* if its launcher gave it a number, *joining* once it calls `init_process_group`, and *joined* once
+the job's store has told it its place in the order of joining. The supervisor sorts ledgers into jobs by these.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from hangproof import faults
+from hangproof.ledger import exits
+from hangproof.rank.patching import wrap
+from hangproof.rank.record import exit_status, rendezvous
+from hangproof.rank.startup import launchers
+from hangproof.rank.state import state
+
+
+class RankIdentity:
+    """Follows the process through the stages, and calls `open_ledger` each time that it starts on a job."""
+
+    def __init__(self, open_ledger: Callable[..., None]) -> None:
+        self._open_ledger = open_ledger
+
+    def install(self) -> None:
+        c10d = sys.modules.get("torch.distributed.distributed_c10d")
+        wrap(c10d, "rendezvous", self._rendezvous)
+        wrap(c10d, "_new_process_group_helper", self._new_group)
+        wrap(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", self._spawned)
+
+    def expect(self, rank: int, world_size: int) -> None:
+        """Record as the rank that a launcher has named. `world_size` is 0 where it does not say."""
+        self._enter("expected", rank, world_size, address=rendezvous.address("env://"))
+
+    def _spawned(self, original: Callable[..., Any], function: Any, index: int, *args: Any) -> Any:
+        __tracebackhide__ = True
+        self.expect(index, 0)
+        return original(exit_status.recording_failure(function), index, *args)
+
+    def _rendezvous(
+        self, original: Callable[..., Any], url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
+    ) -> Any:
+        __tracebackhide__ = True
+        if identity := rendezvous.identity(url, rank, world_size):
+            self._enter("joining", *identity, address=rendezvous.address(url))
+        return original(url, rank, world_size, **kwargs)
+
+    def _new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if len(args) >= 5:
+            world_size, rank, members, backend, store = args[:5]
+            if not members and backend != "fake" and 0 <= rank < world_size:
+                _count_attempt(rank)
+                self._enter("joined", rank, world_size, **_join_order(store))
+        return original(*args, **kwargs)
+
+    def _enter(self, stage: str, rank: int, world_size: int, **facts: object) -> None:
+        pid, folder = os.getpid(), state.watch_folder
+        before = state.join_stage[1] if state.join_stage[0] == pid else ""
+        state.join_stage = (pid, stage)
+        if before == "joined" and state.recorder:
+            state.recorder.define("process", left=True)  # a new default group is a new attempt
+        if before in ("", "joined"):
+            with contextlib.suppress(OSError):
+                os.close(os.open(exits.path(folder, pid), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
+            self._open_ledger(folder, rank, world_size, stage=stage, **_process_facts(), **facts)
+            launchers.claim_rank_variables()  # the script may have set them itself
+        elif state.recorder:
+            state.identity = (rank, world_size)
+            state.recorder.define("process", stage=stage, rank=rank, world_size=world_size, **facts)
+
+
+def _process_facts() -> dict[str, object]:
+    def number(*names: str) -> int | None:
+        return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), None)
+
+    return {
+        "host": exits.host(),
+        "parent": os.getppid(),
+        "opened": time.time_ns(),
+        "node": number("GROUP_RANK", "NODE_RANK", "SLURM_NODEID"),
+        "per_node": number("LOCAL_WORLD_SIZE"),
+        "restart": number("TORCHELASTIC_RESTART_COUNT"),
+        # Each of torchrun's workers leads a session. Under other launchers, a later program may be this rank.
+        "only": "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0) == os.getpid(),
+    }
+
+
+def _count_attempt(rank: int) -> None:
+    """Find which attempt this is, for faults, by leaving a file for each.
+
+    Not every launcher counts restarts, and torchrun's agents each count only their own failures.
+    """
+    if state.attempt_counted_by == os.getpid() or not os.environ.get(faults.VARIABLE):
+        return
+    state.attempt_counted_by, restarts = os.getpid(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    for attempt in itertools.count(int(restarts) + 1 if restarts.isdecimal() else 1):
+        state.attempt = attempt
+        path = os.path.join(state.watch_folder, f"rank-{rank}.attempt-{attempt}")
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o666))
+        except FileExistsError:
+            continue
+        except OSError:
+            pass
+        return
+
+
+def _join_order(store: Any) -> dict[str, object]:
+    """A name for the job that every node agrees on, and an order that needs no clock. Neither call waits."""
+    try:
+        job = store.compare_set("hangproof/job", "", os.urandom(8).hex()).decode()
+        return {"job": job, "ticket": int(store.add("hangproof/tickets", 1))}
+    except Exception:
+        return {}

@@ -1,0 +1,63 @@
+"""All that hangproof remembers in one of a job's processes. Every process under `hangproof watch` imports this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hangproof.rank.faults.armed import ArmedFaults
+    from hangproof.rank.record.native import CallCache
+    from hangproof.rank.record.recorder import Recorder
+    from hangproof.rank.sandbox.overlay import Overlay
+
+
+class ProcessState:
+    """What outlasts a ledger. The rest is in the `Recorder`. A forked child keeps all but that and the identity."""
+
+    def __init__(self) -> None:
+        # Patches. `startup/attach.py` installs them.
+        self.installed: list[Callable[[], object]] = []  # in order
+        self.libraries: list[Any] = []  # a dispatcher kernel lasts as long as its torch.library.Library
+        self.cannot_record = ""  # why torch could not be patched
+        self.call_cache: CallCache | None = None
+        self.overlay: Overlay | None = None
+
+        # Recording. Without a recorder, each patch only calls what it replaced.
+        self.recorder: Recorder | None = None
+        self.identity: tuple[int, int] | None = None  # the rank and the world size
+        self.stacks_fd: int | None = None
+        self.dumps_fatal_signals = False
+        self.wakeup_fd: int | None = None  # ours, where Python notes the signals that the job handles
+
+        # Under `hangproof run`.
+        self.was_launched_as_rank = False
+
+        # Under `hangproof watch`.
+        self.watch_folder = ""  # for the ledgers
+        self.join_stage = (0, "")  # with the pid, as a forked child starts again
+        self.saw_a_rank_fail = False  # as its launcher
+        self.exit_request = (0, 0, 0)  # at `sys.exit`: the ledger's length, the exception's id, the status
+
+        # Faults.
+        self.attempt = 1
+        self.attempt_counted_by = 0  # a pid
+        self.faults: ArmedFaults | None = None
+        self.intercept: Callable[..., Any] | None = None  # gets each collective before the recorder does
+        self.clock_offset = 0.0
+
+    def install_once(self, *installers: Callable[[], object]) -> None:
+        for install in installers:
+            if install not in self.installed:
+                self.installed.append(install)
+                install()
+
+    def detach(self, recorder: Recorder) -> bool:
+        """Stop using this recorder, and return whether it was in use."""
+        if self.recorder is not recorder:
+            return False
+        self.recorder = None
+        return True
+
+
+state = ProcessState()
