@@ -1,4 +1,4 @@
-"""The plugin, through real pytest runs. Each run starts its own servers, so each checks several things."""
+"""The `ranks` marker, through real pytest sessions. Most run in this process, whose fork servers stay warm."""
 
 import json
 import signal
@@ -10,14 +10,14 @@ import pytest
 
 from support import processes_in, wait_until
 
-IMPORTS = "import os, time, warnings, pytest, torch, torch.distributed as dist\n"
+IMPORTS = "import os, sys, time, warnings, pytest, torch, torch.distributed as dist\n"
 
 
 @pytest.fixture
-def project(pytester):
+def project(warm_pytester):
     def write(body):
-        pytester.makepyfile(test_job=IMPORTS + body)
-        return pytester
+        warm_pytester.makepyfile(test_job=IMPORTS + body)
+        return warm_pytester
 
     return write
 
@@ -46,6 +46,7 @@ def test_sum(dist_env, value, per_rank, tmp_path, capsys):
 class TestMarkedClass:
     def test_without_collectives(self):
         warnings.warn("from a rank")
+        assert not {"msgspec", "jsonyx"} & sys.modules.keys()
 
 @pytest.mark.ranks(2, init=False)
 def test_own_init():
@@ -100,7 +101,7 @@ def test_marked_by_conftest(dist_env):
                 if item.name == "test_marked_by_conftest":
                     item.add_marker(pytest.mark.ranks(2))
     """)
-    result = pytester.runpytest_subprocess("-rs", "--strict-markers", "-W", "error::pytest.PytestWarning")
+    result = pytester.runpytest("-rs", "--strict-markers", "-W", "error::pytest.PytestWarning")
     result.assert_outcomes(passed=9, skipped=2, xfailed=2, xpassed=1, warnings=1)
     result.stdout.fnmatch_lines(["*UserWarning: from a rank", "SKIPPED*marked", "SKIPPED*not here (rank 1)"])
     assert (pytester.path / "torn-down-1").read_text() == "xxxx"
@@ -129,7 +130,7 @@ def test_after():
 
 def test_failures_read_as_usual_and_the_run_goes_on(project):
     pytester = project(FAILING)
-    result = pytester.runpytest_subprocess("--junitxml=out.xml")
+    result = pytester.runpytest("--junitxml=out.xml")
     result.assert_outcomes(failed=2, passed=1)
     result.stdout.fnmatch_lines(
         [
@@ -155,7 +156,7 @@ def test_failures_read_as_usual_and_the_run_goes_on(project):
     ]
     assert [report["outcome"] for report in kept] == ["crash", "hang"]
 
-    again = pytester.runpytest_subprocess("--lf", "-x", "-k", "hang or after")
+    again = pytester.runpytest("--lf", "-x", "-k", "hang or after")
     again.assert_outcomes(failed=1)
     assert set(json.loads((pytester.path / ".pytest_cache/v/cache/lastfailed").read_text())) == {
         "test_job.py::test_assert",
@@ -240,7 +241,7 @@ def test_nested():
 @pytest.mark.ranks(2)
 def test_spawns():
     torch.multiprocessing.spawn(print, nprocs=2)
-""").runpytest_subprocess("-vv")
+""").runpytest("-vv")
     result.assert_outcomes(failed=12, errors=2, passed=1)
     result.stdout.fnmatch_lines_random(
         [
@@ -279,34 +280,60 @@ def test_from_timeout_mark():
 @pytest.mark.timeout(0.5)
 def test_from_ranks_mark():
     time.sleep(1.5)
-""").runpytest_subprocess("--timeout=1", f"--timeout-method={method}")
+""").runpytest("--timeout=1", f"--timeout-method={method}")
     result.assert_outcomes(failed=2, passed=1)
     result.stdout.fnmatch_lines(
         ["TIMEOUT (not certain)*limit of 1 s", "TIMEOUT (not certain)*limit of 0.5 s"]
     )
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "2", "--dist", "loadgroup"]], ids=["alone", "xdist"])
-def test_coverage_counts_the_lines_of_every_rank(project, workers):
-    pytester = project(
-        FAILING
-        + """
+LIBRARY = "def role(rank):\n    if rank:\n        return 1\n    return 0\ndef unused():\n    pass"
+ROLES = """
 import library
 @pytest.mark.ranks(2)
-@pytest.mark.xdist_group("own")
 def test_roles(dist_env):
     library.role(dist_env.rank)
 """
-    )
-    pytester.makepyfile(
-        library="def role(rank):\n    if rank:\n        return 1\n    return 0\ndef unused():\n    pass"
-    )
-    result = pytester.runpytest_subprocess("--cov=library", "--cov-report=json", *workers)
+
+
+def lines_missed(pytester):
+    return json.loads((pytester.path / "coverage.json").read_text())["files"]["library.py"]["missing_lines"]
+
+
+def test_coverage_counts_the_lines_of_every_rank(project):
+    pytester = project(FAILING + ROLES)
+    pytester.makepyfile(library=LIBRARY)
+    result = pytester.runpytest("--cov=library", "--cov-report=json")
     result.assert_outcomes(failed=2, passed=2)
     result.stdout.fnmatch_lines(["Failed on rank 1 of 2."])
-    assert json.loads((pytester.path / "coverage.json").read_text())["files"]["library.py"][
-        "missing_lines"
-    ] == [6]
+    assert lines_missed(pytester) == [6]
+
+
+@pytest.mark.slow
+def test_failures_coverage_and_baselines_under_xdist(pytester):
+    # All ranks come from one worker's fork servers, and no worker imports torch.
+    body = (FAILING + ROLES).replace("):\n", "):\n    import torch, torch.distributed as dist\n")
+    pytester.makepyfile(
+        test_job=f"import pytest\npytestmark = pytest.mark.xdist_group('own')\n{body}",
+        test_plain="def test_fixed(): pass",
+        library=LIBRARY,
+    )
+    results = {"test_job.py::test_hang": "hang", "test_plain.py::test_fixed": "fail"}
+    pytester.makefile(
+        ".json", b=json.dumps({"format": 1, "environments": [{"versions": {}, "results": results}]})
+    )
+    options = "-n 2 --dist loadgroup --cov=library --cov-report=json --hangproof-baseline=b.json"
+    result = pytester.runpytest_subprocess(*options.split())
+    result.assert_outcomes(failed=1, xfailed=1, passed=3)
+    result.stdout.fnmatch_lines_random(
+        [
+            "Failed on rank 1 of 2.",
+            "REGRESSION *test_assert: not in the baseline, now crash (exception)",
+            "NEWS *test_fixed: fail, now pass",
+            "1 regression in 5 tests",
+        ]
+    )
+    assert lines_missed(pytester) == [6]
 
 
 def test_unittest_classes_hypothesis_and_subtests(project):
@@ -334,7 +361,7 @@ def reduce(size):
 @given(strategies.integers(1, 9))
 def test_given(size):
     hangproof.run(reduce, args=[size])
-""").runpytest_subprocess()
+""").runpytest()
     result.assert_outcomes(passed=2, failed=2)
 
 
@@ -352,17 +379,19 @@ def test_given(size):
         ("2, expect='hung'", "did you mean 'hang'"),
     ],
 )
-def test_a_wrong_marker_fails_its_test_alone(pytester, arguments, message):
+def test_a_wrong_marker_fails_its_test_alone(warm_pytester, arguments, message):
+    pytester = warm_pytester
     pytester.makepyfile(
         f"import pytest\n@pytest.mark.ranks({arguments})\ndef test_a(): ...\ndef test_b(): ..."
     )
-    result = pytester.runpytest_subprocess()
+    result = pytester.runpytest()
     result.assert_outcomes(errors=1, passed=1)
     result.stdout.fnmatch_lines([f"@pytest.mark.ranks: *{message}*"])
     result.stdout.no_fnmatch_line("*hangproof/plugin*")
 
 
-def test_multigpu_selects_nccl_cases_and_leaves_other_tests_alone(pytester, monkeypatch):
+def test_multigpu_selects_nccl_cases_and_leaves_other_tests_alone(warm_pytester, monkeypatch):
+    pytester = warm_pytester
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     pytester.makepyfile("""
         import pytest
@@ -371,7 +400,7 @@ def test_multigpu_selects_nccl_cases_and_leaves_other_tests_alone(pytester, monk
         @pytest.mark.multigpu
         def test_theirs(): ...
     """)
-    result = pytester.runpytest_subprocess("-m", "multigpu", "-rs")
+    result = pytester.runpytest("-m", "multigpu", "-rs")
     result.assert_outcomes(passed=1, skipped=1, deselected=3)
     result.stdout.fnmatch_lines(["SKIPPED*NCCL needs a GPU for each rank: 2 needed, 0 found"])
 
@@ -389,14 +418,19 @@ def test_a_project_that_does_not_use_it_loads_next_to_nothing(pytester):
     assert not (pytester.path / ".hangproof").exists()
 
 
-def test_ctrl_c_shows_the_ranks_and_ends_the_run(project):
-    pytester = project("""
+@pytest.mark.slow
+def test_ctrl_c_shows_the_ranks_and_ends_the_run(pytester):
+    pytester.makepyfile(
+        test_job="""
+import time, pytest
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("attempt", [1, 2])
 def test_stuck(dist_env, attempt):
     open(f"ready-{attempt}-{dist_env.rank}", "w").close()
     time.sleep(999)
-""")
+"""
+    )
     with subprocess.Popen(
         [sys.executable, "-m", "pytest"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as run:

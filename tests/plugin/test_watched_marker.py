@@ -1,5 +1,8 @@
 """Tests that start their own ranks, through real pytest runs."""
 
+import psutil
+import pytest
+
 from support import free_port, processes_in
 
 SPAWNING = """
@@ -81,9 +84,10 @@ def test_fit(strategy, broken):
 """
 
 
-def test_each_way_that_a_watched_test_can_end(pytester):
+def test_each_way_that_a_watched_test_can_end(warm_pytester):
+    pytester = warm_pytester
     pytester.makepyfile(test_job=SPAWNING)
-    result = pytester.runpytest_subprocess()
+    result = pytester.runpytest()
     result.assert_outcomes(passed=2, failed=5, skipped=1, errors=1)
     result.stdout.fnmatch_lines(
         [
@@ -105,9 +109,11 @@ def test_each_way_that_a_watched_test_can_end(pytester):
         ]
     )
     assert (pytester.path / "set-up").read_text() == "x"
-    assert processes_in(pytester.path) == []
+    fork_servers = {child.pid for child in psutil.Process().children()}  # they stay, for the next test
+    assert set(processes_in(pytester.path)) <= fork_servers
 
 
+@pytest.mark.slow
 def test_lightnings_own_launchers(pytester, monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     pytester.makepyfile(test_job=LIGHTNING)

@@ -1,5 +1,8 @@
 """pytest's entry point. Every project loads it, so the rest is imported only for a marked test.
 
+`parent.py` runs a marked test as a job, and `in_rank.py` is the pytest session inside each of its ranks.
+There, the config has the attribute `hangproof_rank`, as an xdist worker's has `workerinput`.
+
 PYTEST_DONT_REWRITE: a rank has imported it before pytest starts.
 """
 
@@ -13,13 +16,9 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from hangproof.plugin.failures import Publisher
+    from hangproof.plugin.ci import Publisher
     from hangproof.plugin.fixtures import DistEnv
 
-BRIEF = "hangproof_brief"  # an attribute of a test's report
-RANK_PLUGIN = "hangproof-rank"
-JOB_MARKERS = frozenset({"ranks", "watched"})
-_PARENT_PLUGIN = "hangproof-parent"
 _MARKERS = (
     "ranks(n, backend='gloo', device='cpu', timeout=None, stall=60, init=True, start=None, expect=None, "
     "faults=()): run the test in each of n new processes. n and backend may be lists.",
@@ -45,16 +44,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for marker in _MARKERS:
         config.addinivalue_line("markers", marker)
-    if config.pluginmanager.has_plugin(RANK_PLUGIN):
+    if hasattr(config, "hangproof_rank"):
         return
-    config.pluginmanager.register(_Failures(config), "hangproof-failures")
+    config.pluginmanager.register(_CiReporting(config), "hangproof-failures")
     if config.getoption("hangproof_baseline") or config.getoption("hangproof_save_baseline"):
         from hangproof.plugin import baseline
 
         baseline.register(config)
 
 
-class _Failures:
+class _CiReporting:
     """Hands the diagnosis of a failed test to JUnit XML and to GitHub Actions."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -69,19 +68,19 @@ class _Failures:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if call.excinfo and "hangproof.model.errors" in sys.modules:
-            from hangproof.plugin import failures
+            from hangproof.plugin import ci
 
-            failures.attach_raised(report, call.excinfo.value)
+            ci.attach_raised(report, call.excinfo.value)
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._publisher is None and hasattr(report, BRIEF) and not self._in_worker:
-            from hangproof.plugin import failures
+        if self._publisher is None and hasattr(report, "hangproof_brief") and not self._in_worker:
+            from hangproof.plugin import ci
 
-            self._publisher = failures.Publisher({"GITHUB_WORKSPACE": str(self._folder), **self._env})
+            self._publisher = ci.Publisher({"GITHUB_WORKSPACE": str(self._folder), **self._env})
         if self._publisher:
-            self._publisher.take(report)
+            self._publisher.add(report)
 
     def pytest_sessionfinish(self) -> None:
         if self._publisher:
@@ -104,24 +103,18 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         _take_over_if_marked(item)
 
 
-def is_ours(item: pytest.Item) -> bool:
-    return any(mark.name in JOB_MARKERS for mark in item.iter_markers())
-
-
 def _take_over_if_marked(item: pytest.Item) -> None:
-    plugins = item.config.pluginmanager
-    if is_ours(item) and not plugins.has_plugin(RANK_PLUGIN):
+    is_marked = any(mark.name in ("ranks", "watched") for mark in item.iter_markers())
+    if is_marked and not hasattr(item.config, "hangproof_rank"):
         from hangproof.plugin import parent
 
-        if not plugins.has_plugin(_PARENT_PLUGIN):
-            plugins.register(parent.ParentPlugin(), _PARENT_PLUGIN)
         parent.take_over(item)
 
 
 @pytest.fixture
 def dist_env(request: pytest.FixtureRequest) -> DistEnv:
     """This process's rank, world_size, backend and device, in a test marked `ranks`."""
-    in_rank = request.config.pluginmanager.get_plugin(RANK_PLUGIN)
+    in_rank = getattr(request.config, "hangproof_rank", None)
     if in_rank is None or in_rank.dist_env is None:
         pytest.fail("the dist_env fixture needs @pytest.mark.ranks(n) on the test", pytrace=False)
     env: DistEnv = in_rank.dist_env

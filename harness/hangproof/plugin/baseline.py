@@ -31,6 +31,8 @@ def register(config: pytest.Config) -> None:
 
 
 class _Comparison:
+    """Compares this session's results with a baseline, and saves them as one."""
+
     def __init__(self, known: baseline.Baseline | None, save_to: Path | None) -> None:
         self._known, self._save_to = known, save_to
         self._results: dict[str, Result] = {}
@@ -38,7 +40,7 @@ class _Comparison:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
-        """A known failure becomes an expected one, before anything has counted it."""
+        """Turn a known failure into an expected one, before anything has counted it."""
         result = outcomes.result_of(report)
         pytest_results.note(self._results, report.nodeid, result)
         before = self._before(report.nodeid)

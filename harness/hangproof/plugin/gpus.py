@@ -10,6 +10,7 @@ MARKER = "gpu: needs one GPU or more. hangproof adds it to its NCCL and CUDA cas
 
 
 def marks(needed: int) -> list[str]:
+    """The marks of a test that needs this many GPUs."""
     return ["gpu", "multigpu"][:needed]
 
 

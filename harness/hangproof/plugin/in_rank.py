@@ -1,10 +1,15 @@
-"""A pytest session of one test, inside a rank. It reports to its parent and to nobody else."""
+"""A pytest session of one test, inside a rank. It reports to its parent and to nobody else.
+
+`pytest.main` would print, write the parent's files again and start from nothing, and pytest has no public
+way to run a session step by step. So this follows `_pytest.config._prepareconfig` and
+`_pytest.main.wrap_session`, through private names. Those may go when pytest offers such a way.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-import pickle
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -14,13 +19,13 @@ import pytest
 from _pytest.config import get_config
 
 from hangproof.model.errors import UsageError
-from hangproof.plugin import RANK_PLUGIN, measuring, metadata, relaunch
-from hangproof.plugin.rank_hooks import RankPlugin
+from hangproof.plugin import metadata_cache, rank_coverage, relaunch
+from hangproof.plugin.rank_plugin import RankPlugin
 from hangproof.plugin.request import Request
 from hangproof.rank.startup import stack_dumps
 
 # The parent has selected the test, and it alone captures, logs, caches and debugs.
-_OPTIONS: dict[str, object] = {
+_OVERRIDES: dict[str, object] = {
     "keyword": "",
     "markexpr": "",
     "deselect": None,
@@ -48,24 +53,36 @@ _OPTIONS: dict[str, object] = {
     "tx": [],
     "cov_source": [],
 }
-blank_configs: list[pytest.Config] = []  # made before the fork
+_blank_configs: list[pytest.Config] = []
+
+
+def prepare_config() -> None:
+    """Make a config before the fork, so that no rank has to register pytest's built-in plugins."""
+    _blank_configs.append(get_config())
 
 
 def run_test(request: Request, relaunched: bool = False) -> None:
-    is_watched = request.case.nproc == 0
-    rank_plugin = RankPlugin(
-        request, os.getpid() if relaunched else 0 if is_watched else int(os.environ["RANK"])
-    )
-    if is_watched and not relaunched:
-        _offer_relaunch(request)
+    """Run the test and its fixtures in this process, and exit with 1 if they raise."""
+    is_watched = request.case.is_watched
+    if relaunched:
+        rank = os.getpid()  # only names its files: the parent reads the first process's reports
+    elif is_watched:
+        rank = 0
+        relaunch.redirect_to(
+            functools.partial(run_test, request, relaunched=True), request.scratch / "request"
+        )
+    else:
+        rank = int(os.environ["RANK"])
+    rank_plugin = RankPlugin(request, rank)
     start_in = os.getcwd()
     os.chdir(request.invocation_dir)
-    with measuring.coverage(request.coverage, request.nodeid), contextlib.ExitStack() as cleanup:
+    with rank_coverage.measured(request.coverage, request.nodeid), contextlib.ExitStack() as cleanup:
         config = _new_config(request)
         cleanup.callback(config._ensure_unconfigure)
-        config.pluginmanager.register(rank_plugin, RANK_PLUGIN)
-        config.pluginmanager.register(_Overrides())
-        with metadata.remembered():
+        vars(config)["hangproof_rank"] = rank_plugin
+        config.pluginmanager.register(rank_plugin, "hangproof-rank")
+        config.pluginmanager.register(_EarlyOverrides())
+        with metadata_cache.in_use():
             config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
         _override(config.option)
         config._do_configure()
@@ -81,30 +98,25 @@ def run_test(request: Request, relaunched: bool = False) -> None:
         sys.exit(1)
 
 
-def _offer_relaunch(request: Request) -> None:
-    file = request.scratch / "request"
-    file.write_bytes(pickle.dumps(sys.path) + pickle.dumps(request))
-    os.environ[relaunch.REQUEST], sys.argv = str(file), [relaunch.__file__]
-
-
 def _new_config(request: Request) -> pytest.Config:
-    # A blank one has every built-in plugin, and `-p no:NAME` can block any of them.
-    if not blank_configs or any(arg.startswith("-p") for arg in request.args):
+    # A prepared one has every built-in plugin, and `-p no:NAME` can block any of them.
+    if not _blank_configs or any(arg.startswith("-p") for arg in request.args):
         return get_config(list(request.args))
-    config = blank_configs.pop()
+    config = _blank_configs.pop()
     config.invocation_params = pytest.Config.InvocationParams(args=request.args, plugins=None, dir=Path.cwd())
     return config
 
 
 @contextlib.contextmanager
 def _session(config: pytest.Config) -> Iterator[pytest.Session]:
+    """A session that prints nothing, and whose end only conftest.py files hear of."""
     plugins = config.pluginmanager
     terminal = plugins.get_plugin("terminalreporter")
     with open(os.devnull, "w") as nowhere:
         if terminal:
             terminal._tw._file = nowhere
-            plugins.unregister(terminal)  # but assertion rewriting asks it how to highlight
-            plugins.register(_Silent(terminal), "terminalreporter")
+            plugins.unregister(terminal)
+            plugins.register(_TerminalWithoutHooks(terminal), "terminalreporter")
         session = pytest.Session.from_config(config)
         config.hook.pytest_sessionstart(session=session)
         yield session
@@ -113,8 +125,8 @@ def _session(config: pytest.Config) -> Iterator[pytest.Session]:
         plugins.subset_hook_caller("pytest_sessionfinish", others)(session=session, exitstatus=0)
 
 
-class _Silent:
-    """The terminal reporter without its hooks."""
+class _TerminalWithoutHooks:
+    """Stands in for the terminal reporter, which assertion rewriting and other plugins look up by name."""
 
     def __init__(self, terminal: object) -> None:
         self._terminal = terminal
@@ -126,7 +138,7 @@ class _Silent:
 
 
 def _refuse_nested_ranks() -> None:
-    """They would inherit this job's rendezvous, and hang in it."""
+    """Make `mp.spawn` raise. Its ranks would inherit this job's rendezvous, and hang in it."""
 
     def refuse(*args: object, **kwargs: object) -> None:
         __tracebackhide__ = True
@@ -139,7 +151,7 @@ def _refuse_nested_ranks() -> None:
         vars(sys.modules[module])["start_processes"] = refuse
 
 
-class _Overrides:
+class _EarlyOverrides:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
         _override(early_config.known_args_namespace)  # capturing and coverage start this early
@@ -147,6 +159,6 @@ class _Overrides:
 
 
 def _override(options: object) -> None:
-    for name, value in _OPTIONS.items():
+    for name, value in _OVERRIDES.items():
         if hasattr(options, name):
             setattr(options, name, value)

@@ -12,8 +12,8 @@ from hangproof.model import job
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
-from hangproof.plugin import JOB_MARKERS
 
+_MARKERS = frozenset({"ranks", "watched"})
 _CASE = "_hangproof_case"
 _OPTIONS = ("nproc", "backend", "timeout", "stall", "init", "start", "expect", "faults", "device")
 _DEVICES = ("cpu", "cuda")
@@ -22,7 +22,9 @@ _WATCHED_OPTIONS = ("backend", "timeout", "stall", "expect", "faults", "gpus")
 
 @dataclass(frozen=True)
 class Case:
-    nproc: int  # 0 for a watched test
+    """One way to run a marked test."""
+
+    nproc: int | None  # None for a watched test
     backend: str | None
     timeout: float | None = None
     stall: float = job.DEFAULT_STALL
@@ -33,12 +35,17 @@ class Case:
     gpus: int = 0
 
     @property
+    def is_watched(self) -> bool:
+        return self.nproc is None
+
+    @property
     def name(self) -> str:
         shared = "-cuda" if self.gpus and self.backend != "nccl" else ""
         return f"{self.backend}{shared}-{self.nproc}ranks"
 
 
-def cases(mark: pytest.Mark) -> list[Case]:
+def _ranks_cases(mark: pytest.Mark) -> list[Case]:
+    """Check a `ranks` marker, and multiply its lists out."""
     options: dict[str, Any] = dict(mark.kwargs)
     for name in options:
         check_choice("argument", name, _OPTIONS)
@@ -57,41 +64,41 @@ def cases(mark: pytest.Mark) -> list[Case]:
         for device in _devices_for(backend, devices)
         for size in sizes
     ]
-    job.Limits(found[0].timeout, found[0].stall)
     job.check_seconds("stall", found[0].stall)
-    job.check_expect(found[0].expect)
-    parse_all(found[0].faults, min(sizes))
-    if found[0].start is not None:
-        check_choice("start method", found[0].start, job.START_METHODS)
-    if not isinstance(found[0].init, bool):
-        raise UsageError(f"init must be True or False, not {found[0].init!r}")
+    _check_options(found[0], min(sizes))
     return found
 
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
+    """Make one test for each case of a `ranks` marker that has lists."""
     mark = mark_of(metafunc.definition)
     try:
-        expanded = cases(mark) if mark.name == "ranks" else []
+        expanded = _ranks_cases(mark) if mark.name == "ranks" else []
     except UsageError:
         return  # that test alone fails, when it is set up
     if len(expanded) > 1:
-        metafunc.fixturenames.append(_CASE)
+        metafunc.fixturenames.append(_CASE)  # pytest parametrizes only the names that a test is known to use
         metafunc.parametrize(_CASE, expanded, ids=[case.name for case in expanded])
 
 
+def is_marked(item: pytest.Item) -> bool:
+    return any(mark.name in _MARKERS for mark in item.iter_markers())
+
+
 def mark_of(item: pytest.Item) -> pytest.Mark:
-    """The closest decides, so one test in a module marked `ranks` can be `watched`."""
-    return next(mark for mark in item.iter_markers() if mark.name in JOB_MARKERS)
+    """The closest of our markers, so one test in a module marked `ranks` can be `watched`."""
+    return next(mark for mark in item.iter_markers() if mark.name in _MARKERS)
 
 
 def case_of(item: pytest.Item) -> Case:
+    """The case that a collected test stands for. Raises `UsageError` if its marker is wrong."""
     chosen = getattr(getattr(item, "callspec", None), "params", {}).get(_CASE)
     mark = mark_of(item)
-    if JOB_MARKERS.issubset(own.name for own in item.own_markers):
+    if _MARKERS.issubset(own.name for own in item.own_markers):
         raise UsageError("a test is either given its ranks (`ranks`) or starts its own (`watched`), not both")
     if mark.name == "watched":
         return _watched_case(mark)
-    expanded = cases(mark)
+    expanded = _ranks_cases(mark)
     if chosen is None and len(expanded) > 1:
         raise UsageError(
             "lists need a plain test function or class, not a unittest.TestCase or a pytest.param"
@@ -106,13 +113,24 @@ def _watched_case(mark: pytest.Mark) -> Case:
         check_choice("argument", name, _WATCHED_OPTIONS)
     on_nccl = mark.kwargs.get("backend") == "nccl"
     options: dict[str, Any] = {"backend": None, "gpus": 2 if on_nccl else 0, **mark.kwargs}
-    case = Case(0, **options)
-    if type(case.gpus) is not int or case.gpus < on_nccl:
-        raise UsageError(f"gpus must be a whole number, {int(on_nccl)} or more, not {case.gpus!r}")
-    job.Job(job.Command(()), None, case.backend, limits=job.Limits(case.timeout, case.stall))
-    job.check_expect(case.expect)
-    parse_all(case.faults)
+    case = Case(None, **options)
+    fewest = 1 if on_nccl else 0
+    if type(case.gpus) is not int or case.gpus < fewest:
+        raise UsageError(f"gpus must be a whole number, {fewest} or more, not {case.gpus!r}")
+    if case.backend is not None:
+        check_choice("backend", case.backend, job.BACKENDS)
+    _check_options(case, None)
     return case
+
+
+def _check_options(case: Case, fewest_ranks: int | None) -> None:
+    job.Limits(case.timeout, case.stall)
+    job.check_expect(case.expect)
+    parse_all(case.faults, fewest_ranks)
+    if case.start is not None:
+        check_choice("start method", case.start, job.START_METHODS)
+    if not isinstance(case.init, bool):
+        raise UsageError(f"init must be True or False, not {case.init!r}")
 
 
 def _devices_for(backend: str, asked: list[Any] | None) -> list[str]:

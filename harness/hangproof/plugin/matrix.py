@@ -1,5 +1,8 @@
 """`hangproof matrix -- pytest` loads this through PYTEST_PLUGINS, to hear of each test.
 
+That pytest may be in any environment. So this, and all that it imports for an ordinary test, needs only
+pytest and the standard library.
+
 PYTEST_DONT_REWRITE
 """
 
@@ -18,20 +21,22 @@ _OLDEST_PYTHON = (3, 10)  # so the rest of hangproof is imported late
 def pytest_configure(config: pytest.Config) -> None:
     if sys.version_info[:2] < _OLDEST_PYTHON:
         return  # the command's own result has to do
-    from hangproof.plugin import RANK_PLUGIN, outcomes
+    from hangproof.plugin import outcomes
     from hangproof.upgrades import pytest_results
 
     file = os.environ.pop(
         pytest_results.VARIABLE, None
     )  # a pytest that a test starts is that test's business
-    if (file or hasattr(config, "workerinput")) and not config.pluginmanager.has_plugin(RANK_PLUGIN):
+    if (file or hasattr(config, "workerinput")) and not hasattr(config, "hangproof_rank"):
         if file:
             pytest_results.append(file)
         outcomes.register(config)
-        config.pluginmanager.register(_Teller(file))
+        config.pluginmanager.register(_ResultWriter(file))
 
 
-class _Teller:
+class _ResultWriter:
+    """Writes each result to the matrix's file. An xdist worker has none, and leaves that to its controller."""
+
     def __init__(self, file: str | None) -> None:
         self._file = file
 

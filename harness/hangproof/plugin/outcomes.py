@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -12,16 +11,17 @@ from hangproof.model.errors import JobFailed
 from hangproof.model.upgrades import FAIL, SKIPPED, Result
 from hangproof.model.verdict import Verdict, as_json
 
+VERDICT = pytest.StashKey[Verdict]()  # of a marked test, from its setup to its teardown
 _NAME = "hangproof-outcomes"
 
 
 def register(config: pytest.Config) -> None:
     if not config.pluginmanager.has_plugin(_NAME):
-        config.pluginmanager.register(_Outcomes(), _NAME)
+        config.pluginmanager.register(_AttachVerdicts(), _NAME)
 
 
 def result_of(report: pytest.TestReport) -> Result | None:
-    """None for a phase that decides nothing."""
+    """The result that the report of one phase gives, or None if it decides nothing."""
     verdict = getattr(report, "hangproof_verdict", None)
     if report.failed or hasattr(report, "hangproof_known"):
         if verdict and Result.of(verdict).failed:
@@ -32,22 +32,19 @@ def result_of(report: pytest.TestReport) -> Result | None:
     if report.skipped:
         reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
         return Result(SKIPPED, summary=reason.removeprefix("Skipped: "))
-    return (
-        Result("pass", collectives=getattr(report, "hangproof_collectives", None))
-        if report.when == "call"
-        else None
-    )
+    if report.when == "call":
+        return Result("pass", collectives=getattr(report, "hangproof_collectives", None))
+    return None
 
 
 def verdict_of(item: pytest.Item, call: pytest.CallInfo[None]) -> Verdict | None:
+    """The verdict of a marked test, or the one that `hangproof.run` raised in any other."""
     if call.excinfo and isinstance(call.excinfo.value, JobFailed):
         return call.excinfo.value.verdict
-    parent = sys.modules.get("hangproof.plugin.parent")
-    results = item.stash.get(parent._RESULTS, None) if parent else None
-    return results.verdict if results else None
+    return item.stash.get(VERDICT, None)
 
 
-class _Outcomes:
+class _AttachVerdicts:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]

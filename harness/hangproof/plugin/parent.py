@@ -1,7 +1,7 @@
 """pytest's own process: launch a marked test's ranks, and report for them.
 
 The test goes through pytest's usual phases, so other plugins see nothing odd. Its setup runs the
-whole job, and each phase then takes on what the ranks reported for it.
+whole job, and each phase then shows what the ranks reported for it.
 """
 
 from __future__ import annotations
@@ -26,21 +26,25 @@ from hangproof.model.errors import HangproofError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits
 from hangproof.model.verdict import Outcome, meets
-from hangproof.plugin import gpus, in_rank, is_ours, marker, measuring
+from hangproof.plugin import ci, gpus, in_rank, marker, outcomes, rank_coverage
+from hangproof.plugin.rank_reports import RankReports
 from hangproof.plugin.request import Request
-from hangproof.plugin.results import Results, WatchedResults
-from hangproof.session import live
+from hangproof.session import live, pages
 
-_RESULTS = pytest.StashKey[Results]()
-_SECONDS = pytest.StashKey[float]()
+_NAME = "hangproof-parent"
+_REPORTS = pytest.StashKey[RankReports]()
+_KEEPS_RUN = pytest.StashKey[bool]()
+_JOB_SECONDS = pytest.StashKey[float]()
 _LACKS_GPUS = pytest.StashKey[marker.Case]()
 
 
 def take_over(item: pytest.Item) -> None:
-    """Fixtures and the test run in the ranks, never here."""
+    """Make a marked test run in new processes. Neither it nor its fixtures run here."""
     if "runtest" in vars(item):
         return
-    with contextlib.suppress(HangproofError):
+    if not item.config.pluginmanager.has_plugin(_NAME):
+        item.config.pluginmanager.register(_ParentPlugin(), _NAME)
+    with contextlib.suppress(HangproofError):  # a wrong marker fails its test, in the setup
         case = marker.case_of(item)
         for name in gpus.marks(case.gpus):
             item.add_marker(name)
@@ -49,6 +53,8 @@ def take_over(item: pytest.Item) -> None:
                 item.stash[_LACKS_GPUS] = case
             else:
                 item.add_marker(pytest.mark.skip(reason=shortfall))
+    # No hook can keep pytest from running a test's fixtures, so the item's own methods are replaced.
+    # That may go when one can.
     vars(item).update(
         setup=functools.partial(_launch, item),
         runtest=functools.partial(_conclude, item),
@@ -57,6 +63,7 @@ def take_over(item: pytest.Item) -> None:
 
 
 def _launch(item: pytest.Item) -> None:
+    """The test's setup phase: run the whole job, and keep what its ranks reported."""
     config = item.config
     if config.getoption("setuponly", False) or _LACKS_GPUS in item.stash:
         return
@@ -67,48 +74,48 @@ def _launch(item: pytest.Item) -> None:
             f"@pytest.mark.{marker.mark_of(item).name}: {error}", pytrace=False
         ) from None
     request = Request(
-        item.nodeid,
-        item.path,
-        getattr(item, "originalname", item.name),
-        case,
-        tuple(map(str, config.invocation_params.args)),
-        config.invocation_params.dir,
-        _temporary(config, item.name),
-        _temporary(config, "ranks"),
-        measuring.settings(config),
+        nodeid=item.nodeid,
+        path=item.path,
+        function=getattr(item, "originalname", item.name),
+        case=case,
+        args=tuple(map(str, config.invocation_params.args)),
+        invocation_dir=config.invocation_params.dir,
+        tmp_path=_temporary(config, item.name),
+        scratch=_temporary(config, "ranks"),
+        coverage=rank_coverage.settings(config),
     )
     target = api.describe_function(in_rank.run_test, [request])
-    target = dataclasses.replace(target, loaded=(*target.loaded, "hangproof.plugin.warm"))
+    target = dataclasses.replace(target, loaded=(*target.loaded, "hangproof.plugin.preload"))
     timeout, echo = case.timeout or _timeout(item), config.getoption("capture", "no") in ("no", "tee-sys")
     faults = parse_all(case.faults)
     try:
         limits = Limits(timeout, case.stall)
-        job = Job(target, case.nproc or None, case.backend, case.start, limits, faults=faults, gpus=case.gpus)
+        job = Job(target, case.nproc, case.backend, case.start, limits, faults=faults, gpus=case.gpus)
         result = live.run(job, home=config.rootpath, echo=echo)
     except HangproofError as error:
         raise pytest.fail.Exception(f"hangproof: {error}", pytrace=False) from None
     if result.signal:
         _interrupt(config, result)
-    results = item.stash[_RESULTS] = (Results if case.nproc else WatchedResults)(result.verdict, case.expect)
-    for rank in range(case.nproc or 1):
-        results.load(config, rank, request.reports_file(rank))
-    results.replay_warnings(item)
+    item.stash[outcomes.VERDICT] = result.verdict
+    item.stash[_KEEPS_RUN] = pages.is_requested()
+    item.stash[_REPORTS] = RankReports(config, request, result.verdict)
+    item.stash[_REPORTS].replay_warnings(item)
 
 
 def _conclude(item: pytest.Item) -> None:
+    """The test's call phase: fail for what only the verdict shows, such as a hang."""
     if case := item.stash.get(_LACKS_GPUS, None):
         gpus.require(item.config, case.gpus, case.backend)
-    results = item.stash[_RESULTS]
-    verdict = results.verdict
-    if results.deciding():
+    ranks = item.stash[_REPORTS]
+    if ranks.deciding():
         return
-    if not meets(verdict, results.expect):
-        pytest.fail(api.unexpected(verdict, results.expect), pytrace=False)
-    if verdict.outcome == Outcome.PASS and results.unfinished():
-        pytest.fail(f"{results.unfinished()} exited before the test had finished", pytrace=False)
+    if not meets(ranks.verdict, ranks.expect):
+        pytest.fail(api.unexpected(ranks.verdict, ranks.expect), pytrace=False)
+    if ranks.verdict.outcome == Outcome.PASS and ranks.unfinished():
+        pytest.fail(f"{ranks.unfinished()} exited before the test had finished", pytrace=False)
 
 
-class ParentPlugin:
+class _ParentPlugin:
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", gpus.MARKER)
 
@@ -117,46 +124,55 @@ class ParentPlugin:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        results = item.stash.get(_RESULTS, None)
-        if results is None:
-            if (
-                _LACKS_GPUS in item.stash
-                and report.when == "call"
-                and vars(report).pop("wasxfail", None) is not None
-            ):
-                report.outcome = "failed"  # the test did not run, so this is not the failure that it expects
-            return report
-        if report.when == "call" and results.deciding():
-            # The ranks have applied xfail already, knowing what was raised.
-            report.outcome, report.longrepr = "passed", None
-            vars(report).pop("wasxfail", None)
-        results.adopt(report)
-        if report.when == "setup" and report.passed:
-            item.stash[_SECONDS], report.duration = report.duration, 0.0
-        elif report.when == "call":
-            report.duration += item.stash[_SECONDS]
-        if item.config.getoption("capture", "no") != "no":
-            report.sections += results.output()
-        results.keeps_folder |= report.failed
-        if report.when == "teardown":
-            if not results.keeps_folder:
-                shutil.rmtree(results.verdict.run_dir, ignore_errors=True)
-            del item.stash[_RESULTS]
+        if _REPORTS in item.stash:
+            _complete(item, report)
+        elif _LACKS_GPUS in item.stash and report.when == "call" and hasattr(report, "wasxfail"):
+            del report.wasxfail  # the test did not run, so this is not the failure that it expects
+            report.outcome = "failed"
         return report
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
-        """The supervisor keeps the time. pytest-timeout's own timer would end the whole run."""
-        return True if is_ours(item) else None
+        """Keep pytest-timeout from timing a marked test, which could end the whole run. The supervisor does it."""
+        return True if marker.is_marked(item) else None
+
+
+def _complete(item: pytest.Item, report: pytest.TestReport) -> None:
+    """Make the report of a phase say what happened in the ranks. After the last, forget the job."""
+    ranks = item.stash[_REPORTS]
+    if report.when == "call" and ranks.deciding():
+        # The ranks have applied xfail already, knowing what was raised.
+        report.outcome, report.longrepr = "passed", None
+        vars(report).pop("wasxfail", None)
+    ranks.copy_to(report)
+    if report.failed:
+        ci.attach(report, ranks.verdict, is_ordinary=bool(ranks.deciding()))
+        item.stash[_KEEPS_RUN] = True
+    if item.config.getoption("capture", "no") != "no":
+        report.sections += ranks.output()
+    if report.when == "setup" and report.passed:  # the job ran now, but `--durations` should blame the call
+        item.stash[_JOB_SECONDS], report.duration = report.duration, 0.0
+    elif report.when == "call":
+        report.duration += item.stash[_JOB_SECONDS]
+    elif report.when == "teardown":
+        if not item.stash[_KEEPS_RUN]:
+            shutil.rmtree(ranks.verdict.run_dir, ignore_errors=True)
+        del item.stash[_REPORTS], item.stash[outcomes.VERDICT]
 
 
 def _timeout(item: pytest.Item) -> float | None:
+    """The limit that pytest-timeout would give this test, or else our default."""
+    # It has no public way to ask for that. The private names may go when it does.
     plugin: Any = item.config.pluginmanager.get_plugin("timeout") or sys.modules.get("pytest_timeout")
     seconds = plugin._get_item_settings(item).timeout if hasattr(item.config, "_env_timeout") else None
-    return DEFAULT_TIMEOUT if seconds is None else (seconds if seconds > 0 else None)
+    if seconds is None:
+        return DEFAULT_TIMEOUT
+    return seconds if seconds > 0 else None
 
 
 def _temporary(config: pytest.Config, name: str) -> Path:
+    """A new folder, where `tmp_path` would have one."""
+    # Only fixtures can ask for the factory. The private name may go when hooks can too.
     name = re.sub(r"\W", "_", name)[:30]
     if factory := getattr(config, "_tmp_path_factory", None):
         return Path(factory.mktemp(name))
@@ -166,6 +182,7 @@ def _temporary(config: pytest.Config, name: str) -> Path:
 
 
 def _interrupt(config: pytest.Config, result: live.Result) -> None:
+    """Show where the ranks were, and pass on the signal, which was meant for pytest too."""
     capture: Any = config.pluginmanager.get_plugin("capturemanager")
     with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
         print(f"\n{result.verdict.report}", file=sys.stderr, flush=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from hangproof.plugin import measuring
+from hangproof.plugin import rank_coverage
 from hangproof.plugin.marker import Case
 
 
@@ -19,7 +19,7 @@ class Request:
     invocation_dir: Path
     tmp_path: Path
     scratch: Path  # for the ranks' reports and their own temporary folders
-    coverage: measuring.Settings | None
+    coverage: rank_coverage.Settings | None
 
     def reports_file(self, rank: int) -> Path:
         return self.scratch / f"rank-{rank}.reports"

@@ -1,4 +1,4 @@
-"""The diagnosis of a failed test, for CI. It travels on the test's report, as xdist sends that."""
+"""The diagnosis of a failed test, in JUnit XML and on GitHub. It travels on the test's report, which xdist sends."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ import pytest
 
 from hangproof.model.errors import JobFailed
 from hangproof.model.verdict import Outcome, Verdict
-from hangproof.plugin import BRIEF
 from hangproof.report.github import MOST_ANNOTATIONS, Actions, Brief
 
+_BRIEF = "hangproof_brief"
 _ORDINARY = "hangproof_ordinary"
 _MOST_LINKS = 100
 
 
 def attach(report: pytest.TestReport, verdict: Verdict, is_ordinary: bool = False) -> None:
-    """An ordinary failure is one that pytest's own traceback explains. A pass explains no failure."""
+    """Put a failing verdict on a report. An ordinary failure is one that pytest's own traceback explains."""
     if verdict.outcome != Outcome.PASS:
-        vars(report).update({BRIEF: Brief.of(verdict)._asdict(), _ORDINARY: is_ordinary})
+        vars(report).update({_BRIEF: Brief.of(verdict)._asdict(), _ORDINARY: is_ordinary})
 
 
 def attach_raised(report: pytest.TestReport, raised: BaseException) -> None:
-    """Hypothesis groups the failures that it finds, and a helper may raise one of its own from ours."""
+    """Attach the verdict of a `JobFailed`, also one that caused this exception or is in its group (Hypothesis)."""
     errors = [raised]
     for error in errors:
         if isinstance(error, JobFailed):
@@ -35,14 +35,16 @@ def attach_raised(report: pytest.TestReport, raised: BaseException) -> None:
 
 
 class Publisher:
+    """Passes on the verdicts that are attached to reports."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._actions = Actions(env)
         self._properties: dict[str, list[tuple[str, object]]] = {}
         self._annotated: dict[object, Brief] = {}
 
-    def take(self, report: pytest.TestReport) -> None:
-        if report.failed and hasattr(report, BRIEF):
-            brief = Brief(**getattr(report, BRIEF))._replace(test=report.nodeid)
+    def add(self, report: pytest.TestReport) -> None:
+        if report.failed and hasattr(report, _BRIEF):
+            brief = Brief(**getattr(report, _BRIEF))._replace(test=report.nodeid)
             self._actions.summarise(brief)
             # One bug fails many tests, and must leave room for the others.
             self._annotated.setdefault((brief.cause, tuple(brief.sites[0]) if brief.sites else None), brief)

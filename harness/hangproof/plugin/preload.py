@@ -6,9 +6,7 @@ import contextlib
 import importlib
 import sys
 
-from _pytest.config import get_config
-
-from hangproof.plugin import in_rank, metadata
+from hangproof.plugin import in_rank, metadata_cache
 
 # Plugins whose imports have no effects, and whose asserts nobody needs rewritten.
 _PLUGINS = (
@@ -26,11 +24,11 @@ _before = set(sys.modules)
 for _name in _PLUGINS:
     with contextlib.suppress(ImportError):
         importlib.import_module(_name)
+# pytest warns of a plugin that was imported before it could rewrite its asserts, unless it has this mark.
+# Needed for as long as these are imported ahead.
 for _name in set(sys.modules) - _before:
-    if _name.startswith(
-        ("pytest_", "xdist", "_hypothesis", "anyio")
-    ):  # or pytest warns that it came too late
+    if _name.startswith(("pytest_", "xdist", "_hypothesis", "anyio")):
         sys.modules[_name].__doc__ = f"{sys.modules[_name].__doc__}\nPYTEST_DONT_REWRITE"
 
-metadata.read_ahead()
-in_rank.blank_configs.append(get_config())
+metadata_cache.fill()
+in_rank.prepare_config()

@@ -1,4 +1,4 @@
-"""The plugin of a rank's own session: find the one test, join the group, and send the reports home."""
+"""The plugin of a rank's own session: find the one test, join the group, and send the reports to the parent."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ class RankPlugin:
         self._collection_errors: list[str] = []
 
     def collect(self, session: pytest.Session) -> pytest.Item:
+        """Collect the requested test, and no other."""
         request = self._request
+        # Left alone, each rank's `tmp_path_factory` would make a numbered folder and prune the parent's.
+        # The private names may go when pytest lets a plugin set the base folder of a running session.
         factory = getattr(session.config, "_tmp_path_factory", None)
         if factory:
             factory._basetemp = request.scratch / f"rank-{self._rank}"
@@ -43,6 +46,7 @@ class RankPlugin:
         raise RuntimeError(f"rank {self._rank} did not collect {request.nodeid}. {reason}")
 
     def join_group(self) -> None:
+        """Select this rank's GPU, and form the default group unless the test wants to."""
         import torch
         import torch.distributed as dist
 
@@ -67,7 +71,7 @@ class RankPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self) -> bool:
-        """pytest asks this of the neighbours of the test's file and folders, which may be thousands."""
+        """Skip the neighbours of the test's file and folders, which pytest visits and may be thousands."""
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -109,20 +113,12 @@ class RankPlugin:
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             seen, category = warning_message, warning_message.category
-            self._send(
-                {
-                    "warning": (
-                        str(seen.message),
-                        category.__module__,
-                        category.__name__,
-                        seen.filename,
-                        seen.lineno,
-                    )
-                }
-            )
+            fields = (str(seen.message), category.__module__, category.__name__, seen.filename, seen.lineno)
+            self._send({"warning": fields})
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        """Run the phases without logging them, which plugins would act on. pytest has no public call for that."""
         runtestprotocol(item, log=False, nextitem=None)
         return True
 
@@ -131,13 +127,13 @@ class RankPlugin:
         return True  # the supervisor keeps the time
 
     def _send(self, message: dict[str, Any]) -> None:
-        """At once, as the rank may hang in the next phase."""
+        """Write a message for the parent at once, as the rank may hang in the next phase."""
         with self._request.reports_file(self._rank).open("ab") as file:
             file.write(pickle.dumps(message))
 
 
 def _plain(value: object) -> object:
-    """The value, if the parent can load it without importing anything."""
+    """The value in built-in types, so that the parent can load it without importing anything."""
     if value is None or type(value) in (str, int, float, bool, bytes):
         return value
     if isinstance(value, list | tuple):

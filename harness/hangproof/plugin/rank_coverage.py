@@ -1,4 +1,4 @@
-"""pytest-cov measures the parent. Each rank adds a data file for it to combine."""
+"""Coverage inside ranks. pytest-cov measures the parent, and combines the data file that each rank adds."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ class Settings(NamedTuple):
 
 
 def settings(config: pytest.Config) -> Settings | None:
+    """How pytest-cov measures this session, if it does."""
+    # pytest-cov offers these only through its plugin's controller. Use its API instead, if it gets one.
     controller = getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None)
     if controller is None or controller.cov is None:
         return None
@@ -29,21 +31,21 @@ def settings(config: pytest.Config) -> Settings | None:
 
 
 @contextlib.contextmanager
-def coverage(wanted: Settings | None, nodeid: str) -> Iterator[None]:
+def measured(wanted: Settings | None, nodeid: str) -> Iterator[None]:
     if wanted is None:
         yield
         return
     from coverage import Coverage
 
-    measured = Coverage(
+    coverage = Coverage(
         data_suffix=True, context=f"{nodeid}|run" if wanted.per_test else None, **wanted.options
     )
-    measured.set_option(
+    coverage.set_option(
         "run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"]
     )
-    measured.start()
+    coverage.start()
     try:
         yield
     finally:
-        measured.stop()
-        measured.save()
+        coverage.stop()
+        coverage.save()

@@ -1,4 +1,8 @@
-"""pytest reads every installed package's metadata twice. A fork server does that once for all its ranks."""
+"""Read the installed packages' metadata once in a fork server, for all its ranks.
+
+pytest reads all of it twice as it starts, to find plugins and the files whose asserts it rewrites.
+This only saves time, and may go when pytest or importlib.metadata keeps what it has read.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import Any
 _known: dict[tuple[str, object], Any] = {}
 
 
-def read_ahead() -> None:
+def fill() -> None:
     for package in distributions():
         with contextlib.suppress(Exception):  # pytest will meet it too, and say so
             points = _known[_key("entry_points", package)] = package.entry_points
@@ -19,8 +23,8 @@ def read_ahead() -> None:
 
 
 @contextlib.contextmanager
-def remembered() -> Iterator[None]:
-    """Packages are still searched for, so one that the server did not see is read as usual."""
+def in_use() -> Iterator[None]:
+    """Answer from the cache. Packages are still searched for, so one that the server did not see is read as usual."""
     names = [name for name in ("entry_points", "files") if name not in vars(PathDistribution)]
     for name in names:
         setattr(PathDistribution, name, _from_memory(name))
