@@ -79,14 +79,15 @@ dist.barrier()
 waited = time.monotonic() - start
 time.sleep(0.1)
 done.set()
-print(waited >= 2.5, max(b - a for a, b in zip(ticks, ticks[1:])) >= 2.5)
+print(waited >= 1.7, max(b - a for a, b in zip(ticks, ticks[1:])) >= 1.7)
 dist.barrier()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "stops_threads"), [("delay", False), ("freeze", True), ("hold-gil", True)])
 def test_a_pause_is_real_and_is_no_stall(run_job, kind, stops_threads):
-    verdict = run_job(PAUSED, faults=[f"{kind}:rank=1,seconds=3"], stall=1)
+    verdict = run_job(PAUSED, faults=[f"{kind}:rank=1,seconds=2"], stall=1)
     assert verdict.outcome == "pass", verdict.report
     assert printed(verdict, 1) == f"True {stops_threads}"
 
@@ -261,6 +262,7 @@ def test_lightnings_hooks_metrics_and_checkpoints(run_job):
     assert [path.name for path in Path().glob("*.ckpt")] == ["epoch=0.ckpt"]
 
 
+@pytest.mark.slow
 def test_the_same_through_watch_and_explain(tmp_path):
     launch = by_shell(write_job(tmp_path, LOOP))
     done = command("watch", "--fault", "kill:rank=1,nth=3", "--out", "out", "--", *launch, cwd=tmp_path)
@@ -270,6 +272,7 @@ def test_the_same_through_watch_and_explain(tmp_path):
     assert (done.returncode, "never fired: the job had 2 ranks" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_same_through_the_marker(pytester):
     pytester.makepyfile("""
         import pytest, torch, torch.distributed as dist
@@ -283,6 +286,6 @@ def test_the_same_through_the_marker(pytester):
         def test_misspelt():
             pass
     """)
-    result = pytester.runpytest_subprocess()
+    result = pytester.runpytest_inprocess()
     result.assert_outcomes(passed=1, failed=1, errors=1)
     result.stdout.fnmatch_lines(["*did you mean 'kill'*", "INCONCLUSIVE*never fired*"])

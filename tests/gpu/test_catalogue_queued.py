@@ -2,16 +2,9 @@
 
 import pytest
 
-import hangproof
-from hangproof.rank import queued
-from hangproof_repros.catalogue import SCENARIOS
-from hangproof_repros.test_catalogue import assert_as_expected
+from gpu.queued_scenarios import CASES, run_and_check
 from judge.test_correct_jobs import JOBS
 
-# The catalogue's NCCL cases give a `device_id`. These take another path where a group connects in its first call.
-ALSO_LAZY = ("log_dir_rank_zero", "groups_in_opposite_order", "new_group_members_only")
-# Only their order is wrong, which proves nothing where calls are queued.
-UNPROVABLE_HERE = ("groups_in_opposite_order", "send_before_recv")
 ONLY_ON_GLOO = (
     "recv from anyone",
     "irecv that is never waited for",
@@ -23,31 +16,18 @@ ONLY_ON_GLOO = (
 )
 
 
-def cases():
-    for scenario in SCENARIOS:
-        yield pytest.param(scenario, True, id=f"{scenario.name}-eager")
-        if scenario.name in ALSO_LAZY:
-            yield pytest.param(scenario, False, id=f"{scenario.name}-lazy")
+def marks_of(case):
+    """Every case is replayed in tests/judge, and runs on gloo. By default, the quick ones run here too."""
+    if case.scenario.name == "log_dir_rank_zero":
+        is_quick = case.eager
+    else:
+        is_quick = not (case.fixed or case.uses_lightning or case.ends_at_the_stall_limit)
+    return [] if is_quick else [pytest.mark.exhaustive]
 
 
-@pytest.mark.parametrize("fixed", [False, True], ids=["bug", "fix"])
-@pytest.mark.parametrize(("scenario", "eager"), list(cases()))
-def test_scenario(scenario, eager, fixed, tmp_path):
-    pytest.importorskip("pytorch_lightning")  # here, so that one set of fork servers has it for all the cases
-    provable = scenario.provable and not (eager and scenario.name in UNPROVABLE_HERE)
-    verdict = hangproof.run(
-        queued.run_script,
-        args=[*["--eager"] * eager, str(scenario.script), *["--fixed"] * fixed],
-        cwd=tmp_path,
-        out=tmp_path / "run",
-        stall=3600 if fixed or provable else 2,
-        timeout=120,
-        env={"PYTHONHASHSEED": "random"},
-        check=False,
-    )
-    assert_as_expected(scenario, verdict, fixed, tmp_path)
-    assert "nccl" not in (verdict.backend or "")
-    assert not fixed or "queued" in verdict.backend
+@pytest.mark.parametrize("case", [pytest.param(case, marks=marks_of(case)) for case in CASES], ids=str)
+def test_scenario(case, tmp_path):
+    run_and_check(case, tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in JOBS if name not in ONLY_ON_GLOO])

@@ -64,6 +64,7 @@ def test_a_killed_jobs_gpus_are_given_back_only_once_the_driver_has_freed_them(p
     leased(1).give_back()
 
 
+@pytest.mark.slow
 def test_xdist_workers_never_share_a_gpu(pretend_gpus, pytester):
     pretend_gpus(1)
     pytester.makepyfile("""
@@ -78,6 +79,7 @@ def test_xdist_workers_never_share_a_gpu(pretend_gpus, pytester):
     assert (pytester.path / "gw0").exists() and (pytester.path / "gw1").exists()
 
 
+@pytest.mark.slow
 def test_each_rank_gets_its_device_and_pytest_leaves_cuda_alone(pretend_gpus, pytester, monkeypatch):
     pretend_gpus(4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")

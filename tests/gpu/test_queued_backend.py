@@ -187,6 +187,7 @@ def test_a_call_that_nobody_answers_or_reads_is_no_pass(run_queued):
     assert_names(verdict, verdict.outcome, "extra-collective", [0])
 
 
+@pytest.mark.slow
 def test_long_kernels_are_no_stall(run_queued):
     verdict = run_queued("""
         queued.device._LAUNCH_QUEUE = 64
@@ -216,6 +217,7 @@ def test_a_first_collective_that_never_ends_points_to_the_machine(run_queued):
     assert not verdict.certain
 
 
+@pytest.mark.slow
 def test_the_watchdog_is_a_symptom_of_a_rank_that_never_came(run_queued):
     verdict = run_queued("""
         import threading

@@ -9,11 +9,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import hangproof
 from hangproof.ledger import definitions, records
 from hangproof.rank.forkserver import protocol
+from hangproof.rank.record import native
 from support import marked_lines, write_job
+
+pytestmark = pytest.mark.slow
 
 BUILD = protocol.python_calling("hangproof.rank.record.native.build", "main()")
 PRELUDE = """\
@@ -106,9 +110,11 @@ def test_both_recorders_agree(cache, tmp_path):
         )
 
     compiled, script = {"HANGPROOF_CACHE": str(cache)}, write_job(tmp_path, VARIED, PRELUDE)
+    # The usual environment has warm fork servers, but on a developer's machine it may have a compiled recorder.
+    plain = {native.SWITCH: "0"} if os.path.exists(native.path_for(torch)) else {}
     for backend in ("gloo", "queued"):
         ledgers, in_python = [], []
-        for env in ({"HANGPROOF_COMPILED": "0"}, compiled):
+        for env in (plain, compiled):
             verdict = run(script, backend, env)
             assert verdict.outcome == "pass", verdict.report
             ledgers.append(ledger_of(verdict, 0) + ledger_of(verdict, 1))
@@ -126,6 +132,21 @@ def test_both_recorders_agree(cache, tmp_path):
     verdict = run(script := write_job(tmp_path, body, PRELUDE), "gloo", compiled)
     assert (verdict.outcome, verdict.certain, verdict.culprit_ranks) == ("hang", True, [1])
     assert [verdict.sites[0].line] == marked_lines(script)
+
+
+def test_each_field_that_the_cpp_uses_exists(cache, run_job):
+    body = """
+        from hangproof.rank.state import state
+        own = state.recorder
+        objects = [state, own, own.writer, own.local, own.thread, own.groups.states[0]]
+        by_class = {type(each).__name__: each for each in objects}
+        fields = state.call_cache.fields()
+        assert {owner for owner, _ in fields} == by_class.keys()
+        for owner, name in fields:
+            getattr(by_class[owner], name)
+    """
+    verdict = run_job(body, env={"HANGPROOF_CACHE": str(cache)})
+    assert verdict.outcome == "pass", verdict.report
 
 
 def test_a_missing_compiler_is_named(tmp_path):

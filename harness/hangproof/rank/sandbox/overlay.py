@@ -31,9 +31,8 @@ class Overlay:
             done = "" if f"{done}/{name}" == self.upper else f"{done}/{name}"
             if done in self.untouched and not os.path.join(done, *todo[::-1]).startswith(self.upper):
                 return None
-            may_follow = done and (follow or any(todo)) and links < _MAX_LINKS
-            if may_follow and stat.S_ISLNK(_mode(found := self.read(done))):
-                target, links = posix.readlink(found), links + 1
+            if done and (follow or any(todo)) and links < _MAX_LINKS and self._is_link(done):
+                target, links = posix.readlink(self.read(done)), links + 1
                 done = "" if target.startswith("/") else done.rpartition("/")[0]
                 todo += target.split("/")[::-1]
         return done or "/"
@@ -95,8 +94,14 @@ class Overlay:
             _make_folders(self._hidden)
             posix.close(posix.open(self._mark(path), os.O_CREAT | os.O_WRONLY, 0o600))
 
+    def _is_link(self, path: str) -> bool:
+        may_be = stat.S_ISLNK(_mode(path)) or stat.S_ISLNK(_mode(self.upper + path))  # quicker than `read`
+        return may_be and stat.S_ISLNK(_mode(self.read(path)))
+
     def _is_hidden(self, path: str) -> bool:
-        while path not in ("", "/") and _mode(self._hidden):
+        if not _mode(self._hidden):
+            return False
+        while path not in ("", "/"):
             if _mode(self._mark(path)):
                 return True
             path = os.path.dirname(path)
