@@ -7,14 +7,13 @@ import sys
 from pathlib import Path
 
 from benchmarks.common import HANGPROOF, compare
-from hangproof.ledger import records
+from hangproof.ledger import records, ring
 from hangproof.ledger.writer import Writer
-from hangproof.model.diagnosis import Ending
+from hangproof.model.ending import Ending
 from hangproof.model.frames import Frame
 from hangproof.model.operations import Group, Operation
-from hangproof.runs import metadata
 from hangproof.runs.folder import RunFolder
-from hangproof.runs.node import Fate, NodeState
+from hangproof.runs.node import NodeState, ProcessStatus
 
 _CULPRIT = 7
 # A small process in between: a child's peak memory starts from its parent's, and we have imported torch.
@@ -53,16 +52,16 @@ def _explain(run: Path) -> tuple[float, float]:
 
 
 def _generate(scratch: Path, ranks: int, collectives: int) -> Path:
-    folder, fates = RunFolder.create(None, scratch), {}
+    folder, statuses = RunFolder.create(None, scratch), {}
     group = Group("0", tuple(range(ranks)), 1, "gloo")
     for rank in range(ranks):
         stem = str(folder.ledgers / f"rank-{rank}")
         ledger = Writer(stem, {"rank": rank, "world_size": ranks, "pid": rank + 1})
         _record(ledger, group, collectives, rank == _CULPRIT)
-        fates[f"rank-{rank}"] = Fate(ledger.length, signals=())
+        statuses[f"rank-{rank}"] = ProcessStatus(ledger.length, signals=())
         ledger.close()
-        metadata.shrink(stem)
-    NodeState(fates, Ending("proof")).save(folder)
+        ring.shrink(stem + records.RECORDS)
+    NodeState(statuses, Ending("proof")).save(folder)
     return folder.path
 
 

@@ -14,8 +14,7 @@ from pathlib import Path
 from hangproof.ledger.records import RECORD
 from hangproof.model.errors import HangproofError
 from hangproof.runs.folder import RunFolder
-from hangproof.session import stored
-from hangproof.session.pages import Page
+from hangproof.session import pages, stored
 from stored_runs import copy_of
 
 NUMBERS = [0, 1, 2, 3, -1, 7, 255, 65_535, 2**31 - 1, 2**32 - 1, 2**63 - 1, -(2**63)]
@@ -73,11 +72,10 @@ def try_one(seed):
             replace_the_file(file, chance)
         else:
             (change_records if file.suffix == ".records" else change_a_value)(file, chance)
-    page = Page(RunFolder(Path.cwd()))
     with contextlib.suppress(HangproofError):
-        verdict = stored.explain([folder], page=page)
-        page.write(verdict)
-        assert verdict.outcome != "pass"
+        result = stored.explain([folder], Path.cwd())
+        pages.write(result, RunFolder(Path.cwd()))
+        assert result.verdict.outcome != "pass"
     shutil.rmtree(folder)
 
 

@@ -7,9 +7,9 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
-from hangproof.launch import processes
 from support import HANGPROOF, TWO_RANKS, command, processes_in, wait_until, write_job
 
 pytestmark = pytest.mark.timeout(3600)
@@ -38,7 +38,7 @@ COMMANDS = {
 
 
 def children_of(pid):
-    return [process.pid for process in processes.everything() if process.parent == pid]
+    return [process.pid for process in psutil.process_iter(["ppid"]) if process.info["ppid"] == pid]
 
 
 @pytest.mark.parametrize("victim", ["supervisor", "server"])

@@ -41,8 +41,8 @@ held = []
 for kind in jobs.KINDS:
     verdict = hangproof.run(jobs.launched, args=[kind], check=False)
     assert (verdict.outcome, verdict.culprit_ranks) == jobs.EXPECTED[kind], verdict.report
-    servers = processes.descendants(os.getpid(), processes.everything())
-    descriptors = [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), *(server.pid for server in servers))]
+    servers = processes.descendants(os.getpid())
+    descriptors = [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), *servers)]
     held.append([threading.active_count(), *descriptors])
 print(json.dumps(held))
 """

@@ -142,7 +142,7 @@ def test_a_suspended_job_is_no_hang(folder, launch, stopped):
     with started(*launch(write_job(folder, body), *limits), cwd=folder) as top:
         wait_until(lambda: len(list(folder.glob("pid-*"))) == 2)
         pids = {
-            "everything": [top.pid, *(p.pid for p in processes.descendants(top.pid, processes.everything()))],
+            "everything": [top.pid, *processes.descendants(top.pid)],
             "the ranks": [int(path.name.rpartition("-")[2]) for path in folder.glob("pid-*")],
             "the supervisor": [top.pid],
         }[stopped]

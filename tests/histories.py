@@ -17,7 +17,7 @@ def new_history(world_size):
 
 
 def call(history, rank, op, group, line=1, count=4, peer=-1, dtype="float32", state=State.ACCEPTED):
-    index = 0 if op in ("send", "recv") else history.made.get(group, {}).get(rank, 0)
+    index = 0 if op in ("send", "recv") else history.next_seq.get(group, {}).get(rank, 0)
     site = CallSite((Frame("/nowhere/job.py", line, "main"),))
     made = Call(rank, Operation(op, group, dtype, 4, "", peer), index, count, site, state=state)
     history.add(made)

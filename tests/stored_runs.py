@@ -25,7 +25,7 @@ def copy_of(name, folder):
 def widen(folder, world_size, like):
     """Turn a run of a few ranks into one of many. Each rank repeats the ledger of rank `like(rank)`."""
     node = json.loads((folder / "node.json").read_text())
-    models = {int(name.split("-")[1]): (name, fate) for name, fate in node["fates"].items()}
+    models = {int(name.split("-")[1]): (name, status) for name, status in node["fates"].items()}
     everyone = json.dumps(list(range(len(models)))), json.dumps(list(range(world_size)))
     contents = {
         rank: [(folder / "ledgers" / (name + suffix)).read_bytes() for suffix in (".definitions", ".records")]

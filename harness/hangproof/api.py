@@ -151,12 +151,13 @@ def describe_job(
     )
 
 
-def _if_running(verdict: Verdict) -> None:
-    if live.LEFT_RUNNING in verdict.notes:
-        print(verdict.report, file=sys.stderr, flush=True)
+def _if_running(result: live.Result) -> None:
+    if result.left_running:
+        print(result.verdict.report, file=sys.stderr, flush=True)
 
 
 def checked(result: live.Result, expect: str | None, check: bool) -> Verdict:
+    """Return the verdict, or raise if it is not the expected one or the caller was signalled."""
     __tracebackhide__ = True
     if result.signal:
         print(result.verdict.report, file=sys.stderr)
@@ -167,6 +168,7 @@ def checked(result: live.Result, expect: str | None, check: bool) -> Verdict:
 
 
 def unexpected(verdict: Verdict, expect: str | None) -> str:
+    """The message for a verdict that is not the expected one."""
     if expect is None:
         return verdict.report
     if expect in (verdict.outcome, verdict.cause):
@@ -176,6 +178,7 @@ def unexpected(verdict: Verdict, expect: str | None) -> str:
 
 
 def describe_function(function: Callable[..., object], args: Sequence[Any]) -> Function:
+    """What a rank needs to find and call this function."""
     module, qualname = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
     try:
         importable = operator.attrgetter(qualname)(sys.modules[module]) == function

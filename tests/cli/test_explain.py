@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from hangproof.model.errors import HangproofError
 from hangproof.model.verdict import as_json
 from hangproof.runs.folder import RunFolder
-from hangproof.session import stored
-from hangproof.session.pages import Page
+from hangproof.session import pages, stored
 from stored_runs import STORED, WITHOUT_TORCH, copy_of
 from support import command, processes_in, report_in, started, wait_until, write_job
 
@@ -85,7 +84,7 @@ def test_damage_is_named_and_the_rest_is_judged(tmp_path, pattern, length, note)
     folder = copy_of("format-1", tmp_path)
     for file in folder.glob(pattern):
         file.unlink() if length is None else os.truncate(file, length)
-    verdict = stored.explain([folder])
+    verdict = stored.explain([folder]).verdict
     assert (verdict.outcome, verdict.culprit_ranks) == ("hang", [1])
     if pattern == "node.json":  # it has the source lines
         assert "the source of train.py is neither in the record nor on this machine" in verdict.report
@@ -110,7 +109,7 @@ def test_a_file_that_would_block_or_fill_the_memory_is_not_read(tmp_path, patter
     (file,) = copy_of("format-1", tmp_path).glob(pattern)
     file.unlink()
     replace(file)
-    verdict = stored.explain([tmp_path / "format-1"])
+    verdict = stored.explain([tmp_path / "format-1"]).verdict
     assert (verdict.culprit_ranks, note in verdict.report) == ([1], True)
 
 
@@ -118,7 +117,7 @@ def test_a_file_that_would_block_or_fill_the_memory_is_not_read(tmp_path, patter
 def test_a_ledger_with_values_of_the_wrong_type_is_left_out(tmp_path, change):
     file = next(copy_of("format-1", tmp_path).glob("ledgers/rank-2-*.definitions"))
     file.write_text(file.read_text().replace(*change))
-    verdict = stored.explain([tmp_path / "format-1"])
+    verdict = stored.explain([tmp_path / "format-1"]).verdict
     assert (verdict.outcome, verdict.culprit_ranks) == ("hang", [1])
     assert "rank 2 could not be judged: the ledger is damaged" in verdict.notes
 
@@ -132,10 +131,10 @@ def test_any_damage_gives_a_verdict_and_a_page_or_a_clear_error(tmp_path_factory
     for _ in range(chance.randint(1, 20)):
         data[chance.randrange(len(data))] = chance.choice([chance.randrange(256), *b"0159"])
     file.write_bytes(data)
-    page = Page(RunFolder(folder))
     with contextlib.suppress(HangproofError):
-        verdict = stored.explain([folder], page=page)
-        page.write(verdict)
+        result = stored.explain([folder], folder)
+        pages.write(result, RunFolder(folder))
+        verdict = result.verdict
         assert verdict.outcome != "pass"
         assert (folder / "report.html").exists()
 
@@ -146,7 +145,7 @@ def test_source_that_was_edited_since_is_not_mixed_in(run_job, tmp_path):
     node["sources"] = [entry for entry in node["sources"] if entry["line"] == 10]
     (folder / "node.json").write_text(json.dumps(node))
     (tmp_path / "job.py").write_text("edited = True\n" * 20)
-    report = stored.explain([folder]).report
+    report = stored.explain([folder]).verdict.report
     assert ("assert rank == 0" in report, "edited" in report) == (True, False)
 
 

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangproof.judge import queues, waiting
 from hangproof.judge.diagnose import diagnose
-from hangproof.judge.referee import Referee
-from hangproof.model.diagnosis import Ending
+from hangproof.judge.proofs import stream_replay, wait_graph
+from hangproof.model.ending import Ending
 from hangproof.model.history import Placement, State
+from hangproof.report import causes, notes
 from histories import Player, block, enqueue, group_of, leave, new_history
 
 PAIR = group_of(0, 1, backend="nccl")
@@ -48,8 +48,8 @@ def test_each_device_is_stuck_where_gloo_would_have_blocked_its_host(programs):
     for rank, program in enumerate(programs):
         for op, group, peer, line in program:
             enqueue(history, rank, op, group, line, peer)
-    assert places(queues.as_the_devices_see_it(history)) == places(player.history)
-    assert not waiting.endless_waits(history), "an order alone is no proof"
+    assert places(stream_replay.as_devices_see_it(history)) == places(player.history)
+    assert not wait_graph.endless_waits(history), "an order alone is no proof"
     assert [len(log.calls) for log in history.ranks.values()] == list(map(len, programs))
 
 
@@ -59,7 +59,7 @@ def aborted_after(seconds, answered):
         enqueue(history, rank, "all_reduce", PAIR, time=1000.0)
     leave(history, 0, code=-6)
     history.ranks[0].exiting, history.ranks[0].aborted_at = False, 1000.0 + seconds
-    return diagnose(Referee(history), Ending("exited"))
+    return diagnose(history, Ending("exited"))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def aborted_after(seconds, answered):
 def test_an_abort_is_the_watchdogs_only_if_its_time_fits(seconds, answered, cause, culprits):
     found = aborted_after(seconds, answered)
     assert (found.cause, found.culprits) == (cause, culprits)
-    assert any("watchdog" in note for note in found.notes) == (cause != "killed")
+    assert any("watchdog" in notes.describe(note) for note in found.notes) == (cause != "killed")
 
 
 def starting_on(*devices):
@@ -88,12 +88,12 @@ def starting_on(*devices):
 
 
 def test_a_connection_that_never_ends_is_the_machines_unless_the_ranks_share_a_gpu():
-    found = diagnose(Referee(starting_on("GPU-a", "GPU-b")), STALL)
-    assert found.summary == (
+    found = diagnose(starting_on("GPU-a", "GPU-b"), STALL)
+    assert causes.words_of(found).summary == (
         "ranks 0 and 1 agreed on all_reduce, the first NCCL collective, but it did not finish in 60 s"
     )
-    assert diagnose(Referee(starting_on("", "")), STALL).cause == "stalled-collective"
-    found = diagnose(Referee(starting_on("GPU-a", "GPU-a")), STALL)
+    assert diagnose(starting_on("", ""), STALL).cause == "stalled-collective"
+    found = diagnose(starting_on("GPU-a", "GPU-a"), STALL)
     assert (found.cause, found.culprits, found.certain) == ("shared-device", (0, 1), False)
 
 
@@ -103,7 +103,7 @@ def test_ranks_that_connected_on_one_gpu_are_not_accused():
         log.starting.state, log.starting = State.ACCEPTED, None
         log.waits.clear()
         leave(history, log.rank)
-    assert diagnose(Referee(history), Ending("exited")).outcome == "pass"
+    assert diagnose(history, Ending("exited")).outcome == "pass"
 
 
 def test_a_collective_behind_an_unanswered_message_is_not_the_machines():
@@ -112,5 +112,5 @@ def test_a_collective_behind_an_unanswered_message_is_not_the_machines():
     for rank, log in history.ranks.items():
         log.starting = enqueue(history, rank, "barrier", PAIR, state=State.CALLED)
         block(history, log.starting)
-    found = diagnose(Referee(history), STALL)
+    found = diagnose(history, STALL)
     assert (found.cause, found.culprits, found.places[0].frame.line) == ("unmatched-message", (0,), 7)

@@ -10,13 +10,14 @@ IN_OWN_PIDS = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", 
 LAST_PID = "/proc/sys/kernel/ns_last_pid"
 
 REUSED_PID = f"""
-import os, pathlib, subprocess
+import os, pathlib, subprocess, sys
 from hangproof.launch import pool
 from hangproof.rank.forkserver import protocol
 
-server = pool.acquire(__import__("sys").executable, (), os.environ, ".")
+server = pool.acquire(sys.executable, (), os.environ, ".")
 pool.wait_until_ready([server], [])
-ended = server.request(protocol.StartCommand(("true",), dict(os.environ), "."), [0, 1, 2]).pid
+server.ask(protocol.StartCommand(("true",), dict(os.environ), "."), [0, 1, 2])
+ended = server.wait_for_start()
 while ended not in server.exits:
     server.receive()
 pathlib.Path({LAST_PID!r}).write_text(str(ended - 1))

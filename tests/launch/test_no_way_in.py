@@ -5,7 +5,7 @@ import json
 JOB = """
 import json
 from pathlib import Path
-from hangproof.launch import processes
+import psutil
 
 def sockets(pid):
     links = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.exists()]
@@ -26,7 +26,7 @@ ranks = [None] * world
 dist.all_gather_object(ranks, (os.getpid(), os.getppid()))
 if rank == 0:
     servers = [parent for _, parent in ranks]
-    stores = [p.pid for p in processes.everything() if p.parent in servers and p.pid not in dict(ranks)]
+    stores = [p.pid for p in psutil.process_iter(["ppid"]) if p.info["ppid"] in servers and p.pid not in dict(ranks)]
     port = int(os.environ["MASTER_PORT"])
     Path("found").write_text(json.dumps([offered(servers), offered(stores), port]))
 dist.barrier()

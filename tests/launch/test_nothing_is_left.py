@@ -6,9 +6,9 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
-from hangproof.launch import processes
 from support import HANGPROOF, is_alive, processes_in, wait_until, write_job
 
 UNRULY = """
@@ -83,7 +83,7 @@ def test_after_the_supervisor_is_killed_while_servers_start(start, tmp_path):
 def test_after_a_server_is_killed(start, tmp_path):
     supervisor = start(UNRULY + STUCK)
     rank, child, daemon = map(int, (tmp_path / "pids-0").read_text().split())
-    os.kill(processes.inspect(rank).parent, signal.SIGKILL)
+    os.kill(psutil.Process(rank).ppid(), signal.SIGKILL)
     try:
         wait_until(lambda: supervisor.poll() is not None)
         assert supervisor.returncode == 2

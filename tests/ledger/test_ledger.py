@@ -64,7 +64,7 @@ def test_a_reader_that_was_lapped_keeps_the_count_of_a_quiet_group(tmp_path):
     ledger.write(range(records.CAPACITY + 500))
     assert ledger.read()[-1] == records.CAPACITY + 499
     assert ledger.history.ranks[0].wrapped
-    assert ledger.history.made == {PAIR: {0: records.CAPACITY + 500}, quiet.group: {0: 1}}
+    assert ledger.history.next_seq == {PAIR: {0: records.CAPACITY + 500}, quiet.group: {0: 1}}
     assert os.path.getsize(ledger.reader.stem + records.RECORDS) == records.CAPACITY * records.RECORD.size
 
 
@@ -98,11 +98,12 @@ def test_source_is_remembered_after_the_file_changes(tmp_path):
     file = tmp_path / "job.py"
     file.write_bytes(b"\xef\xbb\xbfif a:\r\n    b()\r\n")
     store = SourceStore()
-    store.snapshot(str(file))
+    store.read_files([str(file)])
     Path(file).write_text("edited\n")
     answers = (store.text(str(file), 2), store.blocks(Frame(str(file), 2, "f")))
     assert answers == ("    b()", (("branch", 1, 2, 2, None, False),))
-    stored = SourceStore(store.as_json())
+    stored = SourceStore()
+    stored.add(store.as_json())
     assert (stored.text(str(file), 2), stored.blocks(Frame(str(file), 2, "f"))) == answers
 
 

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from hangproof.runs import pruning, setting
-from hangproof.runs.folder import prepare_out
+import histories
+from hangproof.model.frames import Frame
+from hangproof.model.history import CallSite
+from hangproof.runs import metadata, pruning, redaction
+from hangproof.runs.folder import RunFolder, prepare_out
 from stored_runs import copy_of
 
 LAST_WEEK = time.time() - 7 * 24 * 3600
@@ -31,7 +34,7 @@ def test_no_secret_and_no_tensor_is_stored(run_job, monkeypatch):
     assert struct.pack("f", 48271.5) not in everything
     environment = json.loads((folder / "run.json").read_text())["environment"]
     assert environment["NCCL_DEBUG"] == "WARN"
-    assert environment.keys() <= setting.ALLOWED_VARIABLES
+    assert environment.keys() <= redaction.ALLOWED_VARIABLES
 
 
 @pytest.mark.parametrize(
@@ -49,13 +52,21 @@ def test_no_secret_and_no_tensor_is_stored(run_job, monkeypatch):
     ],
 )
 def test_a_command_is_stored_without_its_secrets(given, kept):
-    assert setting.without_secrets([given], {}) == [kept]
+    assert redaction.without_secrets([given], {}) == [kept]
 
 
 def test_the_versions_are_those_of_the_python_that_the_job_ran(tmp_path):
     site = tmp_path / "lib/python3.9/site-packages"
     (site / "torch-2.4.1.dist-info").mkdir(parents=True)
-    versions = setting.versions_behind(["/job.py", f"{site}/torch/distributed/c10d_logger.py"])
+    history, folder = histories.new_history(1), RunFolder(tmp_path)
+    stack = (
+        Frame("/job.py", 1, "main"),
+        Frame(f"{site}/torch/distributed/c10d_logger.py", 1, "wrapper", "torch"),
+    )
+    histories.call(history, 0, "barrier", histories.group_of(0)).site = CallSite(stack)
+    folder.write("run.json", {"backend": None})
+    metadata.correct_versions(folder, [history])
+    versions = metadata.read(folder).versions
     assert (versions["python"], versions["torch"]) == ("3.9", "2.4.1")
 
 

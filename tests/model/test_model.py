@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hangproof.model.frames import frame_at
 from hangproof.model.verdict import Cause
 from hangproof.model.wording import name_ranks
-from hangproof.report.text import printable
+from hangproof.report.escaping import printable
 from hangproof.source.blocks import blocks_around
 
 SOURCE = """\

@@ -4,14 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from hangproof.runs.attempt import RunRecord
-from hangproof.runs.folder import RunFolder
+from hangproof.runs.loading import read_histories
 
 
 def calls_of(verdict, rank=0):
-    record = RunRecord(RunFolder(Path(verdict.run_dir)), verdict.world_size)
-    record.refresh()
-    return [call for call in record.history.ranks[rank].calls if call.op != "init_process_group"]
+    (history,) = read_histories(Path(verdict.run_dir))
+    return [call for call in history.ranks[rank].calls if call.op != "init_process_group"]
 
 
 def test_each_kind_of_call_with_its_arguments(run_job):

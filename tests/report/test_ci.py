@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from hangproof.report import github
-from hangproof.report.text import without_controls
+from hangproof.report.escaping import without_controls
 from stored_runs import STORED
 from support import PRELUDE, command
 
@@ -90,7 +90,7 @@ def test_a_failure_that_another_was_raised_from(summary, pytester):
         import pathlib, hangproof.session.stored
 
         def test_it():
-            verdict = hangproof.session.stored.explain([pathlib.Path({str(STORED / "format-1")!r})])
+            verdict = hangproof.session.stored.explain([pathlib.Path({str(STORED / "format-1")!r})]).verdict
             raise RuntimeError("the sweep failed") from hangproof.JobFailed(verdict.report, verdict)
     """)
     [(_, properties, message)] = commands_in(pytester.runpytest_subprocess().stdout.str())

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from hangproof.importers.flight_recorder import files, plain_data
 from hangproof.model.errors import HangproofError
 from hangproof.runs.folder import RunFolder
-from hangproof.session import stored
-from hangproof.session.pages import Page
+from hangproof.session import pages, stored
 from stored_runs import WITHOUT_TORCH
 from support import report_in
 
@@ -57,17 +56,17 @@ def edit(file, **fields):
     ],
 )
 def test_a_hang_is_traced_to_its_rank_and_line(dumps, job, cause, certain, culprit):
-    verdict = stored.explain([dumps / job])
+    verdict = stored.explain([dumps / job]).verdict
     assert (verdict.outcome, verdict.cause, verdict.certain) == ("hang", cause, certain)
     assert verdict.culprit_ranks == [culprit]
     assert (verdict.sites[0].file, verdict.sites[0].line) == (str(JOBS), line_of(job))
 
 
 def test_json_names_the_rank_and_says_why_there_is_no_line(dumps):
-    verdict = stored.explain(sorted((dumps / "extra-json").iterdir()))
+    verdict = stored.explain(sorted((dumps / "extra-json").iterdir())).verdict
     assert (verdict.outcome, verdict.culprit_ranks, verdict.sites) == ("hang", [1], [])
     assert "only a pickled dump has them" in verdict.report
-    assert stored.explain([dumps / "extra-json", dumps / "extra"]).sites[0].line == line_of("extra")
+    assert stored.explain([dumps / "extra-json", dumps / "extra"]).verdict.sites[0].line == line_of("extra")
 
 
 def test_the_command_needs_no_torch_and_writes_a_page(extra):
@@ -80,18 +79,18 @@ def test_the_command_needs_no_torch_and_writes_a_page(extra):
 
 @pytest.mark.parametrize("form", ["", "-json"])
 def test_a_correct_job_is_not_called_broken(dumps, form):
-    verdict = stored.explain([dumps / f"correct{form}"])
+    verdict = stored.explain([dumps / f"correct{form}"]).verdict
     assert (verdict.outcome, verdict.culprit_ranks) == ("inconclusive", [])
 
 
 def test_nor_where_one_rank_dumped_earlier(dumps):
-    verdict = stored.explain([dumps / "before the end/trace_1", *dumps.glob("correct/trace_[02]")])
+    verdict = stored.explain([dumps / "before the end/trace_1", *dumps.glob("correct/trace_[02]")]).verdict
     assert verdict.outcome == "inconclusive"
     assert "the record of rank 1 ends before a barrier" in verdict.report
 
 
 def test_a_ring_that_wrapped_is_named(dumps):
-    verdict = stored.explain([dumps / "wrapped"])
+    verdict = stored.explain([dumps / "wrapped"]).verdict
     assert (verdict.culprit_ranks, verdict.sites[0].line) == ([1], line_of("extra"))
     assert verdict.first_divergence["collective"] == 42
     assert "the ring buffer of ranks 0-2 wrapped" in verdict.report
@@ -111,7 +110,7 @@ def test_a_ring_that_wrapped_is_named(dumps):
 )
 def test_what_is_wrong_with_one_dump_is_named_and_the_rest_are_judged(extra, spoil, note):
     spoil(extra / "trace_2")
-    verdict = stored.explain([extra])
+    verdict = stored.explain([extra]).verdict
     assert (verdict.outcome, verdict.culprit_ranks, verdict.sites[0].line) == ("hang", [1], line_of("extra"))
     assert any(note in said for said in verdict.notes)
 
@@ -168,9 +167,9 @@ def check_with(dumps, content):
     folder = dumps / "fuzzed"
     shutil.copytree(dumps / "uneven", folder, dirs_exist_ok=True)
     (folder / "trace_1").write_bytes(content)
-    page = Page(RunFolder(folder))
-    verdict = stored.explain([folder], page=page)
-    page.write(verdict)
+    result = stored.explain([folder], folder)
+    pages.write(result, RunFolder(folder))
+    verdict = result.verdict
     assert verdict.outcome in ("hang", "desync", "inconclusive")
     assert verdict.world_size >= 2
 
@@ -210,7 +209,7 @@ def as_nccl(dumps, folder, programs):
         ]
         config = {"0": {"name": "0", "desc": "default_pg", "ranks": "[0, 1, 2]"}}
         (folder / f"r{rank}.json").write_text(json.dumps({**model, "entries": entries, "pg_config": config}))
-    return stored.explain([folder])
+    return stored.explain([folder]).verdict
 
 
 DONE, OPEN = ("all_reduce", 1, True), ("_all_gather_base", 2, False)

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import histories
-from hangproof.judge.referee import Referee
-from hangproof.model.diagnosis import Ending
+from hangproof.judge.attempts import judge
+from hangproof.model.ending import Ending
 from hangproof.model.frames import Frame
 from hangproof.model.history import CallSite, State, ThreadStack
 from hangproof.report.page import folding
 from hangproof.runs.folder import RunFolder
-from hangproof.session.pages import Page
-from hangproof.session.verdicts import conclude
+from hangproof.session import pages
+from hangproof.session.result import write_up
 
 HANG = "dist.broadcast(x, src=rank)\n"
 REPEATS = st.lists(st.tuples(st.text("abc", min_size=1, max_size=4), st.integers(1, 5)), max_size=8).map(
@@ -52,12 +52,12 @@ def test_steps_are_folded_in_each_epoch():
 
 
 def written(history, folder):
-    page = Page(RunFolder(folder))
-    page.write(conclude(Referee(history), Ending("stall", 60), None, folder, page=page))
+    result = write_up(judge(history, Ending("stall", 60)), RunFolder(folder), new_page=True)
+    pages.write(result, RunFolder(folder))
     return (folder / "report.html").read_text()
 
 
-def test_the_rows_of_a_mesh_share_a_lane(tmp_path):
+def test_the_rows_of_a_mesh_share_a_timeline_row(tmp_path):
     history, everyone = histories.new_history(64), histories.group_of(*range(64))
     for rank in range(64):
         row = histories.group_of(*range(rank // 8 * 8, rank // 8 * 8 + 8), name=str(1 + rank // 8))

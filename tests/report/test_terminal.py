@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangproof.report.text import printable
+from hangproof.report.escaping import printable
 from stored_runs import STORED, copy_of
 from support import HANGPROOF
 

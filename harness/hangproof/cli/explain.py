@@ -9,13 +9,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hangproof.cli.run import exit_status, tell_ci
+from hangproof.cli.output import exit_status, tell_ci
 from hangproof.model.errors import HangproofError, UsageError
-from hangproof.model.verdict import Outcome, Verdict, as_json
-from hangproof.report import terminal
+from hangproof.model.verdict import Outcome, as_json
+from hangproof.report import terminal, text
 from hangproof.runs.folder import RunFolder, is_our_page, prepare_out
-from hangproof.session import live, stored
-from hangproof.session.pages import Page
+from hangproof.session import pages, stored
+from hangproof.session.result import Result
 
 if TYPE_CHECKING:
     from hangproof.cli.options import Commands
@@ -49,27 +49,26 @@ def explain(options: argparse.Namespace) -> int:
 
 def _explain(options: argparse.Namespace) -> int:
     out = RunFolder(options.out.absolute()) if options.out else None
-    page = Page(out, wanted=True) if out else None
     if out and os.path.lexists(out.page) and not is_our_page(out.page):
         raise UsageError(
             f"{out.page} is not a hangproof report and would be overwritten; name another folder"
         )
-    verdict = stored.explain(options.paths, out.path if out else None, page)
-    has_page = out or is_our_page(RunFolder(Path(verdict.run_dir)).page)
-    hint = "" if has_page or verdict.outcome == Outcome.PASS else "\n  Full report: add --out DIR to write it"
+    result = stored.explain(options.paths, out.path if out else None)
+    has_page = out or is_our_page(RunFolder(Path(result.verdict.run_dir)).page)
+    hint = [] if has_page or result.verdict.outcome == Outcome.PASS else [text.ADD_OUT]
     try:
-        if out and page:
-            _write(verdict, out, page)  # first: `| head` may end us as we print
+        if out:
+            _write(result, out)  # first: `| head` may end us as we print
     finally:
-        terminal.show(verdict.report + hint, sys.stdout)
-    tell_ci(verdict)
-    return exit_status(live.Result(verdict, 0))
+        terminal.show([*result.report, *hint], sys.stdout)
+    tell_ci(result.verdict)
+    return exit_status(result)
 
 
-def _write(verdict: Verdict, out: RunFolder, page: Page) -> None:
+def _write(result: Result, out: RunFolder) -> None:
     prepare_out(out.path)
     try:
-        out.write_report(as_json(verdict))
-        page.write(verdict)
+        out.write_report(as_json(result.verdict))
+        pages.write(result, out)
     except OSError as error:
         raise HangproofError(f"cannot write to {out.path}: {error.strerror}") from None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from hangproof.cli import run
 from hangproof.cli.options import add_faults, add_html, add_launch_options, add_out, add_target
+from hangproof.cli.output import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_BUDGET, Command, Job
@@ -71,8 +72,8 @@ def hunt(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as caches:
         set_hypothesis_home_dir(caches)
         result = hunting.hunt(_job(options), plan, options.out, Path.cwd(), _say)
-    run.announce(result.verdict)
-    return run.exit_status(result)
+    announce(result)
+    return exit_status(result)
 
 
 def _job(options: argparse.Namespace) -> Job:

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import os
-import signal
-import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hangproof.cli.options import add_faults, add_html, add_launch_options, add_limits, add_target
+from hangproof.cli.output import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_STALL, Job, Limits, Module, Script
-from hangproof.model.verdict import Outcome, Verdict
-from hangproof.report import terminal
-from hangproof.report.github import Actions, Brief
 from hangproof.session import live
 
 if TYPE_CHECKING:
@@ -47,28 +41,6 @@ def job_of(options: argparse.Namespace) -> Job:
     limits = Limits(options.timeout, DEFAULT_STALL if options.stall is None else options.stall)
     job = Job(_target(options), options.nproc, options.backend, options.start, limits)
     return replace(job, faults=parse_all(options.faults, job.nproc))
-
-
-def announce(verdict: Verdict) -> None:
-    """On stderr, as stdout is the job's."""
-    with contextlib.suppress(OSError):
-        terminal.show(f"\n{verdict.report}", sys.stderr)
-    if live.LEFT_RUNNING not in verdict.notes:  # it may yet pass
-        tell_ci(verdict)
-
-
-def tell_ci(verdict: Verdict) -> None:
-    actions, brief = Actions(os.environ), Brief.of(verdict)
-    with contextlib.suppress(OSError):
-        actions.annotate(brief, sys.stderr)
-    actions.summarise(brief)
-
-
-def exit_status(result: live.Result) -> int:
-    outcome = result.verdict.outcome
-    if result.signal or outcome == Outcome.INTERRUPTED:
-        return 128 + (result.signal or result.rank_signal or signal.SIGINT)
-    return {Outcome.PASS: 0, Outcome.INCONCLUSIVE: 2}.get(outcome, 1)
 
 
 def _target(options: argparse.Namespace) -> Script | Module:

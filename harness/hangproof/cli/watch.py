@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from hangproof.cli.options import add_backend, add_faults, add_html, add_out
-from hangproof.cli.run import announce, exit_status
+from hangproof.cli.output import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_STALL, Command, Job, Limits

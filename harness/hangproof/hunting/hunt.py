@@ -5,28 +5,24 @@ from __future__ import annotations
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hangproof.hunting import candidates, summary
-from hangproof.hunting.memory import Memory
+from hangproof.hunting import candidates, replay
+from hangproof.hunting.known_failures import KnownFailures
 from hangproof.hunting.search import Coverage, Search
 from hangproof.hunting.trials import Interrupted, Trials, trials_of
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
-from hangproof.model.job import (
-    DEFAULT_BUDGET,
-    DEFAULT_STALL,
-    DEFAULT_TIMEOUT,
-    Job,
-    Limits,
-    check_seconds,
-)
+from hangproof.model.faults import parse
+from hangproof.model.job import DEFAULT_BUDGET, DEFAULT_STALL, DEFAULT_TIMEOUT, Job, Limits, check_seconds
 from hangproof.model.verdict import Outcome, Verdict, as_json
-from hangproof.model.wording import count_of
+from hangproof.report import hunt as report
 from hangproof.runs.folder import RunFolder
 from hangproof.session import live
+from hangproof.session.result import Result
 
 
 @dataclass(frozen=True)
@@ -59,17 +55,15 @@ def hunt(
     out: Path | None,
     home: Path,
     say: Callable[[str], None] = lambda _: None,
-) -> live.Result:
-    """The job's own faults are tried first, together."""
+) -> Result:
+    """Search for faults that break the job. Its own faults are tried first, together."""
     seed = random.SystemRandom().randrange(10**6) if plan.seed is None else plan.seed
     with trials_of(job, seed) as trials:
         trials.html = plan.html
         try:
             return _hunt(job, plan, trials, seed, out, home, say)
         except Interrupted as interrupted:
-            verdict = interrupted.result.verdict
-            report = f"INTERRUPTED: the hunt was stopped after {count_of(trials.count - 1, 'run')}, with seed {seed}"
-            return interrupted.result._replace(verdict=replace(verdict, report=report))
+            return interrupted.result.with_report(report.interrupted(trials.count - 1, seed))
 
 
 def _hunt(
@@ -80,17 +74,13 @@ def _hunt(
     out: Path | None,
     home: Path,
     say: Callable[[str], None],
-) -> live.Result:
+) -> Result:
     started = time.monotonic()
     say(f"hunting for {plan.budget:g} s with --seed {seed}; first a run with no fault")
     clean = trials.run([], Limits(plan.timeout or DEFAULT_TIMEOUT, plan.stall or DEFAULT_STALL), out, home)
     facts: dict[str, object] = {"seed": seed, "trials": 0}
     if clean.verdict.outcome != Outcome.PASS:
-        report = (
-            f"{clean.verdict.report}\n\nThat is with no fault, so there was nothing to hunt for. If `hangproof run` "
-            "passes, native code may be missing files that the hunt keeps in its scratch layer."
-        )
-        return _publish(replace(clean.verdict, report=report), facts, out)
+        return _publish(clean.with_report(report.failed_without_faults(clean.report)), facts, out)
     # No part of a run is idle for longer than the whole clean run took.
     usual = time.monotonic() - started
     limits = Limits(
@@ -102,42 +92,66 @@ def _hunt(
     def show(specs: Sequence[str], verdict: Verdict) -> None:
         say(f"{time.monotonic() - started:5.1f} s  {verdict.outcome:12} {' '.join(specs)}")
 
-    def confirm(specs: list[str]) -> Verdict:
-        return trials.run(specs, limits, out, home).verdict
+    def confirm(specs: list[str]) -> Result:
+        return trials.run(specs, limits, out, home)
 
-    memory = Memory(job, home)
-    apart = [] if plan.kinds else candidates.APART
+    known_failures, apart = KnownFailures(job, home), () if plan.kinds else candidates.APART
     counted = set(kinds) - set(apart)
-    recalled = [
-        specs for specs in memory.recall() if all(spec.partition(":")[0] in counted for spec in specs)
+    first = [[fault.spec for fault in job.faults]] if job.faults else []
+    first += [
+        specs for specs in known_failures.recall() if all(parse(spec).kind in counted for spec in specs)
     ]
-    known = [[fault.spec for fault in job.faults]] * bool(job.faults) + recalled
-    finding = Search(trials, coverage, limits, started + plan.budget, confirm, show).run(known, apart, seed)
+    hit = Search(trials, coverage, limits, started + plan.budget, confirm, show).run(first, apart, seed)
 
-    facts |= {"trials": trials.count - 1, **summary.as_json(coverage)}
-    effort = (
-        f"{count_of(trials.count - 1, 'trial')} in {time.monotonic() - started:.0f} s, with --seed {seed}"
+    effort = report.Effort(trials.count - 1, time.monotonic() - started, seed)
+    facts |= {"trials": effort.trials, **_coverage_json(coverage)}
+    set_apart = [
+        report.SetApart(
+            kind, other.result.verdict.summary, replay.command(job, other, limits) or other.specs[0]
+        )
+        for kind, other in coverage.apart.items()
+    ]
+    if hit is None:
+        result = replace(clean, verdict=replace(clean.verdict, summary=report.nothing_found_summary(effort)))
+        document = report.nothing_found(effort, _covered(coverage, kinds), set_apart)
+        return _publish(result.with_report(document), facts, out)
+    known_failures.add(hit.specs)
+    command = replay.command(job, hit, limits)
+    document = report.found(hit.result.report, effort, command, replay.test(job, hit, limits), set_apart)
+    return _publish(hit.result.with_report(document), facts | {"replay": command or None}, out)
+
+
+def _covered(coverage: Coverage, kinds: Sequence[str]) -> report.Covered:
+    possible = {target.kind for target in coverage.targets}
+    return report.Covered(
+        sites=Counter(target.kind for target in coverage.tried),
+        untried=[_name(target) for target in coverage.targets if target not in coverage.tried],
+        lacking={kind: candidates.DISTURBANCES[kind].points[0] for kind in kinds if kind not in possible},
+        unconfirmed=coverage.unconfirmed,
+        crashes=coverage.crashes,
     )
-    if finding:
-        memory.add(finding.specs)
-        facts["replay"] = summary.replay_command(job, finding, limits) or None
-        verdict = finding.verdict
-        parts = [verdict.report, f"Found and confirmed in {effort}.", *summary.replay(job, finding, limits)]
-    else:
-        verdict = replace(clean.verdict, summary=f"no hang was found in {effort}")
-        lines = [
-            *summary.covered(coverage, kinds),
-            f"Clean crashes, which are no finding: {coverage.crashes}.",
-        ]
-        parts = [f"PASS: {verdict.summary}", "\n".join(f"  {line}" for line in lines)]
-    parts.append("\n".join(summary.apart(job, coverage, limits)))
-    return _publish(replace(verdict, report="\n\n".join(filter(None, parts))), facts, out)
 
 
-def _publish(verdict: Verdict, facts: dict[str, object], out: Path | None) -> live.Result:
+def _coverage_json(coverage: Coverage) -> dict[str, object]:
+    apart = [(hit.specs, hit.result.verdict) for hit in coverage.apart.values()]
+    return {
+        "covered": [_name(target) for target in coverage.tried],
+        "not_covered": [_name(target) for target in coverage.targets if target not in coverage.tried],
+        "clean_crashes": coverage.crashes,
+        "apart": [
+            {"faults": s, "outcome": v.outcome, "cause": v.cause, "summary": v.summary} for s, v in apart
+        ],
+    }
+
+
+def _name(target: candidates.Target) -> str:
+    return f"{target.kind} at {target.place.point} ({target.place.where})"
+
+
+def _publish(result: Result, facts: dict[str, object], out: Path | None) -> Result:
     with live.kept_if_possible():
-        folder = RunFolder(Path(verdict.run_dir), out and out.absolute())
-        folder.write_report({**as_json(verdict), "hunt": facts})
+        folder = RunFolder(Path(result.verdict.run_dir), out and out.absolute())
+        folder.write_report({**as_json(result.verdict), "hunt": facts})
         # A later run, which confirmed nothing, may have left its page in `out`.
         folder.write_page(folder.page.read_text("utf-8") if folder.page.exists() else None)
-    return live.Result(verdict, 0)
+    return result

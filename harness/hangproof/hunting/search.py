@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import hypothesis
@@ -16,14 +16,17 @@ from hangproof.hunting.trials import Trials
 from hangproof.judge.injected import BROKEN
 from hangproof.model.job import Limits
 from hangproof.model.verdict import Outcome, Verdict
+from hangproof.session.result import Result
 
 _MAX_FAULTS = 3
 _EARLIEST_TRIED = 6  # one by one. Beyond those, the distance is halved
 
 
-class Finding(NamedTuple):
+class Hit(NamedTuple):
+    """Faults that broke the job, and how."""
+
     specs: list[str]
-    verdict: Verdict
+    result: Result
 
 
 @dataclass
@@ -31,15 +34,15 @@ class Coverage:
     targets: list[Target]
     tried: list[Target] = field(default_factory=list)
     crashes: int = 0
-    apart: dict[str, Finding] = field(default_factory=dict)  # by kind
+    apart: dict[str, Hit] = field(default_factory=dict)  # by kind
     unconfirmed: list[list[str]] = field(default_factory=list)
 
 
 class _Over(BaseException):
-    """Hypothesis lets this through, and does not run the example again."""
+    """Ends the search. Hypothesis lets this through, and does not run the example again."""
 
-    def __init__(self, finding: Finding | None = None) -> None:
-        self.finding = finding
+    def __init__(self, hit: Hit | None = None) -> None:
+        self.hit = hit
 
 
 class Search:
@@ -49,14 +52,14 @@ class Search:
         coverage: Coverage,
         limits: Limits,
         deadline: float,
-        confirm: Callable[[list[str]], Verdict],
+        confirm: Callable[[list[str]], Result],
         show: Callable[[Sequence[str], Verdict], None],
     ) -> None:
         self._trials, self._coverage, self._limits, self._deadline = trials, coverage, limits, deadline
         self._confirm, self._show = confirm, show
-        self._results: dict[tuple[str, ...], Verdict | None] = {}
+        self._results: dict[tuple[str, ...], Result | None] = {}
 
-    def run(self, known: Sequence[list[str]], apart: Sequence[str], seed: int) -> Finding | None:
+    def run(self, known: Sequence[list[str]], apart: Sequence[str], seed: int) -> Hit | None:
         try:
             for specs in known:
                 if self._breaks(specs):
@@ -64,7 +67,7 @@ class Search:
             self._sweep(apart, seed)
             self._combine([target for target in self._coverage.targets if target.kind not in apart], seed)
         except _Over as over:
-            return over.finding
+            return over.hit
         return None
 
     def _sweep(self, apart: Sequence[str], seed: int) -> None:
@@ -72,12 +75,12 @@ class Search:
         for target, candidate in candidates.sweep(coverage.targets, seed):
             if target.kind in coverage.apart and target in coverage.tried:
                 continue
-            verdict = self._breaks([candidate.spec])
+            broken = self._breaks([candidate.spec])
             if target not in coverage.tried:
                 coverage.tried.append(target)
-            if verdict and target.kind in apart:
-                coverage.apart.setdefault(target.kind, Finding([candidate.spec], verdict))
-            elif verdict:
+            if broken and target.kind in apart:
+                coverage.apart.setdefault(target.kind, Hit([candidate.spec], broken))
+            elif broken:
                 self._shrink_and_confirm([candidate])
 
     def _combine(self, targets: list[Target], seed: int) -> None:
@@ -115,28 +118,26 @@ class Search:
 
     def _end_if_confirmed(self, specs: list[str]) -> None:
         if specs not in self._coverage.unconfirmed:
-            if is_finding(verdict := self._confirm(specs)):
-                raise _Over(Finding(specs, verdict))
+            result = self._confirm(specs)
+            if result.verdict.outcome in BROKEN:
+                raise _Over(Hit(specs, result))
             self._coverage.unconfirmed.append(specs)
 
-    def _breaks(self, specs: Sequence[str]) -> Verdict | None:
+    def _breaks(self, specs: Sequence[str]) -> Result | None:
+        """Run a trial, and return its result if the job broke. A rank that fails before any divergence has not."""
         left = self._deadline - time.monotonic()
         if left <= 0:
             raise _Over
         if tuple(specs) not in self._results:
             timeout = min(self._limits.timeout or left, left)
-            verdict = self._trials.run(specs, Limits(timeout, self._limits.stall)).verdict
+            result = self._trials.run(specs, Limits(timeout, self._limits.stall))
+            verdict = result.verdict
             if verdict.outcome == Outcome.TIMEOUT and timeout == left:
                 raise _Over
             self._show(specs, verdict)
             self._coverage.crashes += verdict.outcome == Outcome.CRASH
-            self._results[tuple(specs)] = verdict if is_finding(verdict) else None
+            self._results[tuple(specs)] = replace(result, attempts=()) if verdict.outcome in BROKEN else None
         return self._results[tuple(specs)]
-
-
-def is_finding(verdict: Verdict) -> bool:
-    """A rank that fails before any divergence is a clean crash."""
-    return verdict.outcome in BROKEN
 
 
 def shrink(faults: list[Candidate], breaks: Callable[[list[Candidate]], bool]) -> list[Candidate]:

@@ -1,1 +1,1 @@
-"""History in, diagnosis out. Nothing here starts a process or reads a clock."""
+"""A history in, a finding out. Nothing here changes its input, opens a file, reads a clock or writes a sentence."""

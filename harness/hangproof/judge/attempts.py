@@ -1,84 +1,75 @@
-"""A watched command may form several groups in turn, or be restarted. Choose the one that decides."""
+"""A watched command may form several groups in turn, or be restarted. Choose the attempt that decides."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from hangproof.judge import aftermath, waiting
-from hangproof.judge.diagnose import diagnose
-from hangproof.judge.referee import Referee
-from hangproof.model.diagnosis import Diagnosis, Ending
+from hangproof.judge import shutdown
+from hangproof.judge.diagnose import diagnose, is_provable
+from hangproof.judge.proofs import wait_graph
+from hangproof.model import causes, notes
+from hangproof.model.ending import Ending
+from hangproof.model.findings import Finding
 from hangproof.model.history import History
-from hangproof.model.verdict import Cause, Outcome
-from hangproof.model.wording import name_signal
+from hangproof.model.verdict import Outcome
 
-_MAX_NOTES = 3
+_MOST_OTHER_ATTEMPTS = 3
+_NOTHING_FAILED = (Outcome.PASS, Outcome.INCONCLUSIVE)
 
 
 class Judged(NamedTuple):
-    history: History
-    diagnosis: Diagnosis
+    history: History  # as it stood before the job was shut down
+    finding: Finding
 
 
-def decide(referees: list[Referee], ending: Ending, backend: str | None, cut_off: bool) -> Judged:
-    """`referees` has one for each attempt, oldest first, and at least one."""
+def decide(attempts: Sequence[History], ending: Ending, backend: str | None, lost_a_node: bool) -> Judged:
+    """Judge a job by its attempts, oldest first. `lost_a_node` says that hangproof ended one node's ranks."""
     judged = []
-    for referee in referees:
-        is_last = referee is referees[-1]
-        own = ending if is_last or is_running(referee.history) else Ending("exited")
-        judged.append(judge(referee, own, backend, cut_off and is_last))
+    for history in attempts:
+        is_last = history is attempts[-1]
+        own_ending = ending if is_last or history.is_running else Ending("exited")
+        judged.append(judge(history, own_ending, backend, lost_a_node and is_last))
     # A judged history has its stopped ranks back, so it cannot say which attempts still run.
-    running = [entry for entry, referee in zip(judged, referees, strict=True) if is_running(referee.history)]
-    chosen = _choose(judged, running or judged, ending)
-    if ending.status and chosen.diagnosis.outcome in (Outcome.PASS, Outcome.INCONCLUSIVE):
-        chosen = Judged(chosen.history, _command_failed(ending.status, chosen.diagnosis))
-    notes = [
-        f"attempt {number} of {len(judged)} ended as {diagnosis.outcome}: {diagnosis.summary}"
-        for number, (history, diagnosis) in enumerate(judged, start=1)
-        if history is not chosen.history and diagnosis.outcome != Outcome.PASS
+    running = [entry for entry, history in zip(judged, attempts, strict=True) if history.is_running]
+    history, found = _most_stuck(running or judged) if ending.reason != "exited" else _final(judged, ending)
+    if ending.status and found.outcome in _NOTHING_FAILED:
+        found = _command_failed(ending.status, found)
+    others = [
+        notes.OtherAttempt(number, len(judged), other.finding.outcome, other.finding.evidence)
+        for number, other in enumerate(judged, start=1)
+        if other.history is not history and other.finding.outcome != Outcome.PASS
     ]
-    return Judged(
-        chosen.history, replace(chosen.diagnosis, notes=(*chosen.diagnosis.notes, *notes[-_MAX_NOTES:]))
-    )
+    return Judged(history, found.with_notes(*others[-_MOST_OTHER_ATTEMPTS:]))
 
 
-def judge(referee: Referee, ending: Ending, backend: str | None = None, cut_off: bool = False) -> Judged:
-    view, ending = aftermath.before_the_takedown(referee, ending, cut_off)
-    if ending.reason in ("signal", "proof"):
-        # Nodes that could not see each other may have been in a provable hang when they were stopped.
-        proven = diagnose(view, Ending("proof"), backend) if is_provable(view) else None
-        if proven and (ending.reason == "proof" or proven.outcome in (Outcome.HANG, Outcome.DESYNC)):
-            return Judged(view.history, proven)
-        if ending.reason == "proof":  # of another attempt
-            ending = Ending("unknown" if is_running(view.history) else "exited")
-    return Judged(view.history, diagnose(view, ending, backend))
+def judge(history: History, ending: Ending, backend: str | None = None, lost_a_node: bool = False) -> Judged:
+    """Judge one attempt, as it stood before its launcher stopped it."""
+    history, ending = shutdown.state_before(history, ending, lost_a_node)
+    # Nodes that could not see each other may have been in a provable hang when they were stopped.
+    if ending.reason in ("signal", "proof") and is_provable(history):
+        proven = diagnose(history, Ending("proof"), backend)
+        if ending.reason == "proof" or proven.outcome in (Outcome.HANG, Outcome.DESYNC):
+            return Judged(history, proven)
+    if ending.reason == "proof":  # of another attempt
+        ending = Ending("unknown" if history.is_running else "exited")
+    return Judged(history, diagnose(history, ending, backend))
 
 
-def is_running(history: History) -> bool:
-    return any(log.running for log in history.ranks.values())
+def went_unnoticed(judged: Judged) -> bool:
+    """Whether the finding made no rank fail, so that the launcher neither stopped nor restarted the job for it."""
+    failed = any(wait_graph.has_failed(log) or log.stopped_at for log in judged.history.ranks.values())
+    return judged.finding.outcome in (Outcome.HANG, Outcome.DESYNC) and not failed
 
 
-def is_provable(referee: Referee) -> bool:
-    complete = not any(log.gap for log in referee.history.ranks.values())
-    return complete and bool(referee.mismatches() or waiting.endless_waits(referee.history))
+def _most_stuck(judged: list[Judged]) -> Judged:
+    return max(reversed(judged), key=lambda entry: (entry.finding.certain, any(entry.history.open_waits())))
 
 
-def is_unnoticed(judged: Judged) -> bool:
-    """A finding that made no rank fail, so that the launcher neither stopped nor restarted the job for it."""
-    failed = any(waiting.has_failed(log) or log.stopped_at for log in judged.history.ranks.values())
-    return judged.diagnosis.outcome in (Outcome.HANG, Outcome.DESYNC) and not failed
-
-
-def _choose(judged: list[Judged], running: list[Judged], ending: Ending) -> Judged:
-    if ending.reason != "exited":
-        return max(
-            reversed(running), key=lambda entry: (entry.diagnosis.certain, any(entry.history.open_waits()))
-        )
-    failed = [
-        entry for entry in judged if entry.diagnosis.outcome not in (Outcome.PASS, Outcome.INCONCLUSIVE)
-    ]
-    if unnoticed := [entry for entry in failed if is_unnoticed(entry)]:
+def _final(judged: list[Judged], ending: Ending) -> Judged:
+    """Of a job that ended by itself: a failure, unless the launcher got over it with a restart."""
+    failed = [entry for entry in judged if entry.finding.outcome not in _NOTHING_FAILED]
+    if unnoticed := [entry for entry in failed if went_unnoticed(entry)]:
         return unnoticed[0]
     if failed and (ending.status or failed[-1] is judged[-1]):
         return failed[-1]
@@ -86,7 +77,7 @@ def _choose(judged: list[Judged], running: list[Judged], ending: Ending) -> Judg
     return max(reversed(since), key=lambda entry: len(entry.history.ranks))
 
 
-def _command_failed(status: int, ranks: Diagnosis) -> Diagnosis:
-    how = f"died of {name_signal(-status)}" if status < 0 else f"exited with status {status}"
-    cause = Cause.KILLED if status < 0 else Cause.EXIT_STATUS
-    return Diagnosis(Outcome.CRASH, cause, True, f"the command {how}", notes=(ranks.summary, *ranks.notes))
+def _command_failed(status: int, of_ranks: Finding) -> Finding:
+    evidence = causes.Killed(None, -status) if status < 0 else causes.ExitedWithStatus(None, status)
+    found = Finding(Outcome.CRASH, evidence, certain=True)
+    return found.with_notes(notes.RanksResult(of_ranks.evidence), *of_ranks.notes)

@@ -2,154 +2,108 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Mapping
 
 from hangproof import frameworks
-from hangproof.judge import waiting
-from hangproof.judge.explaining import name_call, name_exception, places_of
-from hangproof.model.diagnosis import Diagnosis, Ending
-from hangproof.model.frames import Frame, innermost_user_frame
+from hangproof.judge.places import Candidate, call_lines, current_lines, lines_outside_ranks, places_of
+from hangproof.judge.proofs import wait_graph
+from hangproof.model import causes
+from hangproof.model.causes import Cause, Waiters
+from hangproof.model.ending import Ending
+from hangproof.model.findings import Finding
+from hangproof.model.frames import innermost_user_frame
 from hangproof.model.history import Call, History, RankLog, State
-from hangproof.model.operations import STORE_WAIT, Raised
-from hangproof.model.verdict import Cause, Outcome
-from hangproof.model.wording import join_words, name_missing, name_ranks
-
-FIND_THE_FOLDERS = "watch every node with one shared --out, or give all their folders to `hangproof explain`."
-_SAME_RENDEZVOUS = "start every rank, each with its own number, and the same world size, address and port."
+from hangproof.model.operations import STORE_WAIT
+from hangproof.model.verdict import Outcome
 
 
-def diagnose_stall(history: History, ending: Ending) -> Diagnosis:
-    """No rank is known to lack a peer's call."""
-    pending = waiting.pending_calls(history)
+def diagnose(history: History, ending: Ending) -> Finding:
+    """Judge a stall in which no rank is known to lack a peer's call."""
+    pending = wait_graph.pending_calls(history)
     alive = [rank for rank, log in history.ranks.items() if log.running]
     if not alive:
-        summary = f"no rank was running, and the command made no progress for {ending.seconds:g} s"
-        fix = "see what it waits for; a launcher may be waiting for its other nodes."
-        return Diagnosis(
-            Outcome.HANG, Cause.STALLED_RANK, False, summary, places=places_of(outside(history)), fix=fix
-        )
-    elsewhere = [rank for rank in alive if rank not in pending or pending[rank].op == STORE_WAIT]
-    if elsewhere:
+        places = places_of(lines_outside_ranks(history))
+        return Finding(Outcome.HANG, causes.CommandStalled(ending.seconds), certain=False, places=places)
+    if elsewhere := [rank for rank in alive if rank not in pending or pending[rank].op == STORE_WAIT]:
         return held_up_by(history, elsewhere, pending, ending)
-    call = next(iter(pending.values()))
-    if call.op == "init_process_group":
+    waiters = waiters_in(pending)
+    if waiters.call.op == "init_process_group":
         return rendezvous(history, pending, ending)
-    places = places_of((rank, call.site.user_frame) for rank, call in pending.items())
+    evidence: causes.Evidence = causes.CollectiveStalled(waiters, ending.seconds)
     if history.absent:
-        summary = (
-            f"{name_ranks(pending)} waited for {ending.seconds:g} s in {name_call(call)}, "
-            f"and there is no record of {missing(history)}"
-        )
-        return Diagnosis(
-            Outcome.HANG, Cause.MISSING_RECORD, False, summary, places=places, fix=FIND_THE_FOLDERS
-        )
-    summary = (
-        f"{name_ranks(pending)} agreed on {name_call(call)}, but it did not finish in {ending.seconds:g} s"
+        evidence = causes.UnrecordedRanks(history.absent_nodes, waiters, ending.seconds)
+    return Finding(Outcome.HANG, evidence, certain=False, places=places_of(call_lines(pending.values())))
+
+
+def timed_out(history: History, ending: Ending) -> Finding:
+    """The job reached its time limit. Name the ranks that the others were waiting for, if any."""
+    pending = wait_graph.pending_calls(history)
+    missing = {rank: wait_graph.missing_ranks(history, call) for rank, call in pending.items()}
+    waiting = {rank: call for rank, call in pending.items() if missing[rank]}
+    late = {peer for ranks in missing.values() for peer in ranks} - waiting.keys()
+    logs = sorted(history.ranks.values(), key=lambda log: log.rank not in late)
+    lines = [line for log in logs if not log.gone for line in current_lines(log)]
+    evidence = causes.TimeLimit(ending.seconds, waiters_in(waiting) if late else None, tuple(sorted(late)))
+    places = places_of(lines or lines_outside_ranks(history))
+    return Finding(Outcome.TIMEOUT, evidence, certain=False, culprits=evidence.late, places=places)
+
+
+def held_up_by(history: History, ranks: list[int], pending: Mapping[int, Call], ending: Ending) -> Finding:
+    """These ranks are stuck outside any collective, and the other pending calls wait for them."""
+    logs = [history.ranks[rank] for rank in ranks]
+    waiting = {rank: call for rank, call in pending.items() if rank not in ranks}
+    waiters = waiters_in(waiting) if waiting else None
+
+    other_threads = (entry.stack for rank in waiting for entry in history.ranks[rank].stacks[1:])
+    usual = {(frame.file, frame.function) for frame in map(innermost_user_frame, other_threads) if frame}
+    lines = [line for log in logs for line in current_lines(log, usual)]
+    lines += call_lines(sorted(pending.values(), key=lambda call: call.rank in waiting))
+
+    for log in logs:
+        if held := _held_up_by_exception(history, log, pending.get(log.rank), waiters):
+            places = places_of([(log.rank, innermost_user_frame(held.raised.stack)), *lines])
+            return Finding(Outcome.HANG, held, False, (log.rank,), places, raised=held.raised)
+    cause: causes.HoldUpCause = Cause.STALLED_RANK
+    if any(rank in pending and pending[rank].op == STORE_WAIT for rank in ranks):
+        cause = Cause.STORE_WAIT
+    elif all(log.exiting for log in logs):
+        cause = Cause.BLOCKED_EXIT
+    evidence = causes.HeldUp(
+        cause, tuple(ranks), ending.seconds if ending.reason == "stall" else None, waiters
     )
-    fix = "check the network and the devices; if the call is only slow, raise --stall."
-    return Diagnosis(Outcome.HANG, Cause.STALLED_COLLECTIVE, False, summary, places=places, fix=fix)
+    return Finding(Outcome.HANG, evidence, certain=False, culprits=tuple(ranks), places=places_of(lines))
 
 
-def missing(history: History) -> str:
-    return name_missing({rank: history.ranks[rank].node for rank in history.absent})
+def rendezvous(history: History, pending: Mapping[int, Call], ending: Ending) -> Finding:
+    """The ranks wait for each other in init_process_group."""
+    evidence = causes.RendezvousStalled(
+        addresses={rank: call.site.label for rank, call in pending.items()},
+        seconds=ending.seconds,
+        is_connecting=all(call.state == State.DONE for call in pending.values()),
+        missing=history.absent_nodes,
+    )
+    # A process that is still running the user's code, elsewhere, may be the missing rank. Its parent is not.
+    lines: list[Candidate] = [(rank, frame) for rank, frame in lines_outside_ranks(history) if rank >= 0]
+    places = places_of(lines + call_lines(pending.values()))
+    return Finding(Outcome.HANG, evidence, False, tuple(history.absent or sorted(pending)), places)
 
 
-def outside(history: History) -> list[tuple[int, Frame | None]]:
-    """The lines of processes that are no ranks, or not yet."""
-    rank = history.absent[0] if len(history.absent) == 1 else -1
-    return [(rank, innermost_user_frame(stack)) for stack in history.bystanders]
+def waiters_in(calls: Mapping[int, Call]) -> Waiters:
+    return Waiters(tuple(calls), next(iter(calls.values())))
 
 
-def where(log: RankLog, ordinary: Container[tuple[str, str]] = ()) -> list[Frame | None]:
-    """A rank's lines, as seen from outside. A stuck worker or thread says more than what waits for it.
-
-    `ordinary` has the functions in which ranks that are not stuck also have a thread or a child.
-    """
-    if not log.stacks and not log.gone:  # it could not answer, so take its last recorded line
-        calls = [wait.call for wait in log.waits.values()] or list(log.calls)[-1:]
-        return [call.site.user_frame for call in calls]
-    main = innermost_user_frame(log.main_stack)
-    waits_in_library = not log.main_stack or bool(log.main_stack[-1].library)
-    awaited: list[Frame] = []
-    rest: list[Frame] = []
-    for stack, thread in log.stacks[1:]:
-        frame = innermost_user_frame(stack)
-        if frame and frame != main:  # a forked worker's stack starts with the frames that its parent had
-            idle = (frame.file, frame.function) in ordinary and (thread == "thread" or stack[-1].library)
-            (awaited if waits_in_library and (main is None or not idle) else rest).append(frame)
-    return [*awaited, main, *rest]
-
-
-def _exception_behind(history: History, log: RankLog, call: Call | None) -> tuple[Raised, str] | None:
-    """One that is on its way out, held up by a `finally` or a `with`, or one that ended a thread it waits for."""
+def _held_up_by_exception(
+    history: History, log: RankLog, call: Call | None, waiters: Waiters | None
+) -> causes.HeldUpByException | None:
+    """An exception that is on its way out, held up by a `finally` or a `with`, or that ended an awaited thread."""
     raised = (call and call.handling) or log.unwinding
     if raised and raised.stack and raised.type != "SystemExit" and not frameworks.is_symptom(raised):
         catcher, blocks = raised.stack[0], history.sources.blocks
         tries = {block.header for block in blocks(catcher) if block.catches}
         now = [frame for frame in log.main_stack if frame._replace(line=catcher.line) == catcher]
-        if not any(
-            block.kind == "branch" and block.header in tries for frame in now for block in blocks(frame)
-        ):
-            return raised, "raised {}, and is held up on its way out"
+        in_handler = any(b.kind == "branch" and b.header in tries for frame in now for b in blocks(frame))
+        if not in_handler:
+            return causes.HeldUpByException(log.rank, raised, ended_a_thread=False, waiters=waiters)
     if log.thread_failure and log.main_stack and log.main_stack[-1].library == "python":
-        return log.thread_failure, "lost a thread to {}, and still waits"
+        return causes.HeldUpByException(log.rank, log.thread_failure, ended_a_thread=True, waiters=waiters)
     return None
-
-
-def held_up_by(history: History, ranks: list[int], pending: dict[int, Call], ending: Ending) -> Diagnosis:
-    logs = [history.ranks[rank] for rank in ranks]
-    waiters = {rank: call for rank, call in pending.items() if rank not in ranks}
-    how_long = f" for {ending.seconds:g} s" if ending.reason == "stall" else ""
-    cause, summary = Cause.STALLED_RANK, f"{name_ranks(ranks)} made no progress{how_long}"
-    fix = "see what that line waits for. If it is only slow, raise --stall."
-    if ending.reason != "stall":
-        summary, fix = f"{name_ranks(ranks)} did not arrive in time", "see what that line waits for."
-    if any(rank in pending and pending[rank].op == STORE_WAIT for rank in ranks):
-        cause, summary = (
-            Cause.STORE_WAIT,
-            f"{name_ranks(ranks)} waited{how_long} for a key that no rank has set",
-        )
-        fix = "set the key on every path that its owner can take."
-    elif logs and all(log.exiting for log in logs):
-        cause, summary = Cause.BLOCKED_EXIT, f"{name_ranks(ranks)} finished, but could not exit{how_long}"
-        fix = "stop the threads and child processes that are still running, or make them daemons."
-    raised, first = None, []
-    for log in logs:
-        if behind := _exception_behind(history, log, pending.get(log.rank)):
-            raised, ranks, cause = behind[0], [log.rank], Cause.HIDDEN_EXCEPTION
-            summary = f"rank {log.rank} {behind[1].format(name_exception(raised))}"
-            first = [(log.rank, innermost_user_frame(raised.stack))]
-            fix = "fix the exception, and wait for nothing that it prevents."
-            break
-    if waiters:
-        call = next(iter(waiters.values()))
-        summary += f", while {name_ranks(waiters)} waited in {name_call(call)}"
-    others = (entry.stack for rank in waiters for entry in history.ranks[rank].stacks[1:])
-    ordinary = {(frame.file, frame.function) for frame in map(innermost_user_frame, others) if frame}
-    candidates = first + [(log.rank, frame) for log in logs for frame in where(log, ordinary)]
-    candidates += [
-        (rank, call.site.user_frame) for rank, call in sorted(pending.items(), key=lambda p: p[0] in waiters)
-    ]
-    return Diagnosis(
-        Outcome.HANG, cause, False, summary, tuple(ranks), places_of(candidates), fix=fix, raised=raised
-    )
-
-
-def rendezvous(history: History, pending: dict[int, Call], ending: Ending) -> Diagnosis:
-    addresses: dict[str, list[int]] = {}
-    for rank, call in pending.items():
-        addresses.setdefault(call.site.label, []).append(rank)
-    how = "to connect, after" if all(call.state == State.DONE for call in pending.values()) else "in"
-    summary = f"{name_ranks(pending)} waited for {ending.seconds:g} s {how} init_process_group"
-    candidates = [(rank, call.site.user_frame) for rank, call in pending.items()]
-    culprits = history.absent or sorted(pending)
-    if history.absent:
-        summary += f", and {missing(history)} did not come"
-        # A process that is still running the user's code, elsewhere, may be the rank. Its parent is not.
-        candidates[:0] = [(rank, frame) for rank, frame in outside(history) if rank >= 0]
-    elif named := [f"{name_ranks(ranks)} at {address}" for address, ranks in addresses.items() if address]:
-        summary += f": {join_words(named[:3])}"
-    places = places_of(candidates)
-    return Diagnosis(
-        Outcome.HANG, Cause.RENDEZVOUS, False, summary, tuple(culprits), places, fix=_SAME_RENDEZVOUS
-    )

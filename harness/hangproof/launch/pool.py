@@ -14,10 +14,13 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
+import psutil
+
 from hangproof.launch import environment, processes
 from hangproof.model.errors import HangproofError, ImportFailed
 from hangproof.rank.anonymous import anonymous_file
 from hangproof.rank.forkserver import protocol
+from hangproof.rank.forkserver.processes import send
 
 _MAX_IDLE = 16
 _IMPORT_SECONDS = 600.0
@@ -63,15 +66,22 @@ class ForkServer:
             self._env, self._cwd, read
         )
 
-    def request(self, message: object, fds: Sequence[int] = ()) -> object:
-        """Send a message and return the answer, noting any exits on the way."""
+    @property
+    def can_fork(self) -> bool:
+        return self.ready is not None and self.ready.can_fork
+
+    def ask(self, message: object, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(ConnectionError):  # receiving says why
             protocol.send(self.channel, message, fds)
-        while isinstance(answer := self.receive(), protocol.Exited):
+
+    def wait_for_start(self) -> int:
+        """The pid of the process that the server was asked to start."""
+        while not isinstance(answer := self.receive(), protocol.Started):
             pass
-        return answer
+        return answer.pid
 
     def receive(self) -> object:
+        """Wait for the next message, and take note of what it says."""
         message, _ = protocol.receive(self.channel)
         if isinstance(message, protocol.Ready):
             self.ready = message
@@ -82,10 +92,10 @@ class ForkServer:
         elif isinstance(message, protocol.Failed):
             raise ImportFailed(f"cannot import {', '.join(self.modules)}: {message.reason}")
         elif message is None:
-            raise HangproofError(f"the fork server died{self.last_words()}")
+            raise HangproofError(f"the fork server died{self.last_output()}")
         return message
 
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         said = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").strip()[-500:]
         return f", saying: {said}" if said else ""
 
@@ -100,13 +110,17 @@ class ForkServer:
                 self._kill_orphans()
 
     def _kill_orphans(self) -> None:
-        marks = {mark.encode() for mark in (f"{_SERVER_ID}={self._id}", self.job_mark) if mark}
-        table = processes.everything()
-        reused = self.exits.keys() & {process.pid for process in table}  # these are someone else's now
-        sessions = set(self.started) - reused
-        for process in table:
-            if process.session in sessions or processes.was_started_with(process.pid, marks):
-                processes.send(process.pid, signal.SIGKILL)
+        """Kill what a dead server had started: by its session, or by a variable that it inherited."""
+        marks = {(_SERVER_ID, self._id), tuple(self.job_mark.split("=", 1))}
+        pids = psutil.pids()
+        sessions = set(self.started) - (
+            self.exits.keys() & pids
+        )  # a pid that is in use again is someone else's
+        for pid in pids:
+            if processes.session_of(pid) in sessions or not marks.isdisjoint(
+                processes.environment_of(pid).items()
+            ):
+                send(pid, signal.SIGKILL)
 
 
 _all: weakref.WeakSet[ForkServer] = weakref.WeakSet()
@@ -137,22 +151,23 @@ def wait_until_ready(servers: Sequence[ForkServer], signals: Sequence[int]) -> b
     return True
 
 
-def sweep_and_release(servers: Sequence[ForkServer], swept: Callable[[], None] = lambda: None) -> list[int]:
-    """Kill all that these servers started, and return the pids that would not die. `swept` can read the exits."""
+def kill_jobs_and_release(
+    servers: Sequence[ForkServer], before_release: Callable[[], None] = lambda: None
+) -> list[int]:
+    """Kill all that these servers started, and return the pids that would not die. The callback can read the exits."""
     clean: list[ForkServer] = []
     survivors: list[int] = []
     try:
-        for server in servers:
-            with contextlib.suppress(ConnectionError):
-                if server.ready:
-                    protocol.send(server.channel, protocol.Sweep())
-        for server in (server for server in servers if server.ready):
+        started = [server for server in servers if server.ready]
+        for server in started:
+            server.ask(protocol.KillAll())
+        for server in started:
             with contextlib.suppress(HangproofError):
-                while not isinstance(answer := server.receive(), protocol.Swept):
+                while not isinstance(answer := server.receive(), protocol.Killed):
                     pass
                 survivors += answer.survivors
                 clean += [] if answer.survivors else [server]
-        swept()
+        before_release()
     finally:
         close_all([server for server in servers if server not in clean])
         _release(clean)
@@ -166,12 +181,13 @@ def _release(servers: Sequence[ForkServer]) -> None:
             server.exits.clear()
             server.started.clear()
         _idle.extend(servers)
-        surplus = _idle[: -max(_MAX_IDLE, len(servers))]
-        del _idle[: len(surplus)]
-    close_all(surplus)
+        too_many = _idle[: -max(_MAX_IDLE, len(servers))]
+        del _idle[: len(too_many)]
+    close_all(too_many)
 
 
 def readable(servers: Sequence[ForkServer], seconds: float) -> list[ForkServer]:
+    """Wait up to that long for a message, and return the servers that have one."""
     poller = select.poll()
     for server in servers:
         poller.register(server.channel, select.POLLIN)

@@ -1,65 +1,39 @@
-"""Linux's view of processes. The fork server uses this too, so it needs only the standard library."""
+"""The system's view of processes, which may end at any moment. /proc is read only for what psutil lacks."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Hashable, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection
+from typing import NamedTuple
 
-_TICK = 1 / os.sysconf("SC_CLK_TCK")
-Key = TypeVar("Key", bound=Hashable)
+import psutil
 
-
-class Process(NamedTuple):
-    pid: int
-    parent: int
-    session: int
-    state: str
-    cpu_seconds: float  # with that of the children that it has reaped
-    started: int = 0
-    exit_code: int | None = None  # once it has ended, until its parent reaps it
+_MAX_ANCESTORS = 64  # the table is not read at one instant, so it could have a loop
 
 
-def inspect(pid: int) -> Process | None:
+class Life(NamedTuple):
+    started: int  # tells a process from a later one with its pid
+    exit_code: int | None  # once it has ended, until its parent reaps it
+
+
+def life_of(pid: int) -> Life | None:
+    """None if there is no such process. Only /proc has the exit status of another process's child."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             fields = file.read(4096).rpartition(b")")[2].split()
-        cpu = sum(map(int, fields[11:15])) * _TICK
-        ended = fields[0] in b"ZX" and int(fields[17]) <= 1  # the main thread may end before the others
-        code = os.waitstatus_to_exitcode(int(fields[49])) if ended else None
-        return Process(pid, int(fields[1]), int(fields[3]), fields[0].decode(), cpu, int(fields[19]), code)
+        has_ended = fields[0] in b"ZX" and int(fields[17]) <= 1  # the main thread may end before the others
+        return Life(int(fields[19]), os.waitstatus_to_exitcode(int(fields[49])) if has_ended else None)
     except (OSError, IndexError, ValueError):
         return None
 
 
-def everything() -> list[Process]:
-    return list(filter(None, (inspect(int(name)) for name in os.listdir("/proc") if name.isdigit())))
-
-
-def descendants(pid: int, table: Iterable[Process]) -> list[Process]:
-    children: dict[int, list[Process]] = {}
-    for process in table:
-        children.setdefault(process.parent, []).append(process)
-    found = children.pop(pid, [])
-    for process in found:
-        found += children.pop(process.pid, [])
-    return found
-
-
-def families(heads: Mapping[Key, int], table: Iterable[Process]) -> dict[Key, list[Process]]:
-    """Give each process to its nearest ancestor among the heads. An orphan goes to its session's leader."""
-    by_pid, keys = {process.pid: process for process in table}, {pid: key for key, pid in heads.items()}
-    found: dict[Key, list[Process]] = {key: [] for key in heads}
-    for process in by_pid.values():
-        line = [process.pid]
-        while line[-1] not in keys and line[-1] in by_pid and len(line) < 64:
-            line.append(by_pid[line[-1]].parent)
-        same_session = line[-1] in keys and getattr(by_pid.get(line[-1]), "session", 0) == process.session
-        head = process.session if process.session in keys and not same_session else line[-1]
-        if head in keys:
-            found[keys[head]].append(process)
-    return found
+def catches(pid: int, number: int) -> bool:
+    """Whether the process has a handler for this signal."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as lines:
+        mask = next((line.split()[1] for line in lines if line.startswith(b"SigCgt:")), b"0")
+        return bool(int(mask, 16) >> (number - 1) & 1)
+    return False
 
 
 def open_file(pid: int, suffix: str) -> str | None:
@@ -71,30 +45,59 @@ def open_file(pid: int, suffix: str) -> str | None:
     return None
 
 
-def bytes_moved(pid: int) -> int:
-    """Bytes that the process has read and written."""
-    return sum(int(_field(pid, "io", name) or 0) for name in ("rchar", "wchar"))
-
-
-def was_started_with(pid: int, variables: set[bytes]) -> bool:
-    """Whether the process's first environment has one of these NAME=VALUE entries."""
+def state_of(pid: int) -> str:
+    """One of psutil's STATUS constants."""
     try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            return not variables.isdisjoint(file.read().split(b"\0"))
+        return psutil.Process(pid).status()
+    except psutil.Error:
+        return psutil.STATUS_DEAD
+
+
+def session_of(pid: int) -> int | None:
+    try:
+        return os.getsid(pid)
     except OSError:
-        return False
+        return None
 
 
-def catches(pid: int, number: int) -> bool:
-    return bool(int(_field(pid, "status", "SigCgt") or "0", 16) >> (number - 1) & 1)
+def environment_of(pid: int) -> dict[str, str]:
+    """The variables that the process was started with."""
+    try:
+        return psutil.Process(pid).environ()
+    except psutil.Error:
+        return {}
 
 
-def send(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
+def usage_of(pids: Collection[int]) -> tuple[float, int]:
+    """The CPU seconds of these processes and the children that they have reaped, and their bytes of I/O."""
+    seconds, moved = 0.0, 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error, AttributeError):  # a kernel may be built without I/O counters
+            process = psutil.Process(pid)
+            seconds += sum(process.cpu_times()[:4])
+            io = process.io_counters()
+            moved += io.read_chars + io.write_chars
+    return seconds, moved
 
 
-def _field(pid: int, file: str, name: str) -> str | None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/{file}", errors="replace") as lines:
-        return next((line.split()[1] for line in lines if line.startswith(f"{name}:")), None)
-    return None
+def descendants(pid: int) -> list[int]:
+    try:
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def families(heads: Collection[int]) -> dict[int, list[int]]:
+    """Give each process to its nearest ancestor among the heads. An orphan goes to its session's leader."""
+    parents = {process.pid: process.info["ppid"] for process in psutil.process_iter(["ppid"])}
+    found: dict[int, list[int]] = {head: [] for head in heads}
+    for pid in parents:
+        line = [pid]
+        while line[-1] not in found and line[-1] in parents and len(line) < _MAX_ANCESTORS:
+            line.append(parents[line[-1]])
+        head, session = line[-1], session_of(pid)
+        if session in found and not (head in found and session_of(head) == session):
+            head = session
+        if head in found:
+            found[head].append(pid)
+    return found

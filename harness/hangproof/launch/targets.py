@@ -26,8 +26,7 @@ _LATE_VARIABLES = ("TORCHDYNAMO", "TORCHINDUCTOR", "TORCH_COMPILE", "TORCH_LOGS"
 
 
 def check(job: Job) -> None:
-    if not job.cwd.is_dir():
-        raise UsageError(f"no such working folder: {job.cwd}")
+    """Refuse a script or a module that is missing, or has a syntax error."""
     for file in _files_run(job):
         _parse(file)
 

@@ -27,7 +27,7 @@ class Reader:
         self.formed: set[str] = set()
         self.gap = ""
         self._aborted_at = 0.0
-        self.user_files: set[str] = set()
+        self.new_files: set[str] = set()  # source files that its stacks name, for the caller to take
         self._defined: set[int] = {0}
         self._sites: dict[int, CallSite] = {}
         self._operations: dict[int, Operation] = {}
@@ -49,7 +49,7 @@ class Reader:
                 self.gap = self.gap or _DAMAGED
 
     def read_into(self, history: History, log: RankLog, limit: int | None = None) -> None:
-        """`limit` is the number of the last record to read."""
+        """Add the new records to the history, up to the one numbered `limit` if that is given."""
         data = ring.read_after(self.stem + records.RECORDS, self.position)
         self.read_definitions()  # after the records, as a definition is written before its first use
         if data := data if limit is None else ring.up_to(data, limit):
@@ -74,11 +74,8 @@ class Reader:
         self._signals_read += len(handled)
         log.signals = tuple(int(n) for n in STOP_SIGNALS if n in handled or n in log.signals)
 
-    def length(self) -> int:
-        """The number of the last record, of a ledger that nobody writes to."""
-        return ring.last_number(ring.read_after(self.stem + records.RECORDS, self.position))
-
     def frames(self) -> set[Frame]:
+        """Every frame that the ledger has named so far."""
         found: list[CallSite | Raised] = [*self._sites.values(), *self._exceptions.values()]
         return {frame for value in found for frame in value.stack + value.origin}
 
@@ -88,11 +85,12 @@ class Reader:
     def _define(self, number: int, kind: str, value: Any) -> None:
         if kind == "site":
             self._sites[number] = value
-            self.user_files.update(value.user_files)
+            self.new_files |= value.files
         elif kind == "operation":
             self._operations[number] = value
         elif kind == "exception":
             self._exceptions[number] = value
+            self.new_files.update(frame.file for frame in value.stack + value.origin)
         elif kind == "device":
             self._devices[number] = str(value["name"])
         elif kind == "process":
@@ -106,7 +104,10 @@ class Reader:
         self._defined.add(number)
 
     def _apply_all(self, fresh: Iterator[Record], history: History, log: RankLog) -> Record | None:
-        """Stop after a record that makes no sense, and return it. A large job has millions, so this is flat."""
+        """Apply records until one makes no sense, and return that one.
+
+        A large job has millions, so the common kinds are handled in place, with few calls.
+        """
         rank, calls, waits, handling, sites = log.rank, self._calls, log.waits, self._handling, self._sites
         adders: dict[int, tuple[Operation, Callable[[Call], None]]] = {}
         called, accepted, done, new = State.CALLED, State.ACCEPTED, State.DONE, tuple.__new__
@@ -148,7 +149,7 @@ class Reader:
         return None
 
     def _apply(self, record: Record, call: Call | None, history: History, log: RankLog) -> None:
-        """The rarer kinds. `call` is the one that the record's index names, if that is what it means."""
+        """Apply one of the rarer kinds of record. `call` is the one that its index names, if any."""
         _, kind, thread, site, detail, index, count, time, _ = record
         sites, exceptions = self._sites, self._exceptions
         if records.REJECTED <= kind <= records.WAIT_FAILED:
@@ -180,7 +181,7 @@ class Reader:
         elif kind == records.POINT:
             log.pass_point(sites[site], count)
         elif kind == records.FAULT:
-            log.firings.append(Firing(log.rank, index, sites[site], self._step, self._epoch))
+            log.firings.append(Firing(log.rank, index, sites[site], self._step, self._epoch, time))
             log.paused = bool(count)
         elif kind == records.FAULT_OVER:
             log.paused = False
@@ -189,14 +190,14 @@ class Reader:
         elif kind == records.EXITING:
             log.exiting = True
         elif kind == records.TAKEN:
-            made = history.made.setdefault(self._operations[detail].group, {})
-            made[log.rank] = max(index, made.get(log.rank, 0))
+            next_seq = history.next_seq.setdefault(self._operations[detail].group, {})
+            next_seq[log.rank] = max(index, next_seq.get(log.rank, 0))
         elif kind == records.PLACED and call:
             log.placements.append(Placement(call, self._devices[detail]))
         elif kind in (records.STARTED, records.FINISHED):
             log.starting = call
         elif kind == records.LEFT:
-            log.left.add(self._operations[detail].group)
+            log.destroyed.add(self._operations[detail].group)
 
     def _tail(self, suffix: str, offset: int) -> bytes:
         try:

@@ -21,7 +21,7 @@ SIGNALS = ".signals"  # a byte for each signal that the process handled
 GAVE_UP = ".gave-up"  # the signals file, renamed when recording stops: that needs no free block
 
 # Plain integers, as these are on the recorder's hot path.
-CALLED = 1  # detail: operation. index: slot or tag. count: elements
+CALLED = 1  # detail: operation. index: sequence number or tag. count: elements
 ACCEPTED = 2  # index: the number of the CALLED record, as in the five below
 REJECTED = 3
 WAITING = 4  # detail: other threads. count: timeout in milliseconds. site: 0 if that of the call
@@ -34,7 +34,7 @@ EPOCH = 10  # count: the epoch that starts
 HANDLING = 11  # detail: the exception in flight during the thread's next call
 FAILED = 12  # detail: the exception that ended the user's code
 EXITING = 13
-TAKEN = 14  # detail: an operation. index: slots taken in its group. Repeated so that a wrap loses no count
+TAKEN = 14  # detail: an operation. index: its group's next sequence number. Repeated so that a wrap loses no count
 LOADER = 15  # a pass over a DataLoader starts
 CAUGHT = 16  # detail: an exception that the user's code caught
 STOPPING = 17  # site: the user's line that asked a framework to stop training, labelled with what it set

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from array import array
@@ -28,6 +29,13 @@ def read_after(path: str, position: int) -> bytes:
         return b""
     finally:
         os.close(fd)
+
+
+def shrink(path: str) -> None:
+    """Cut off the unused part of a ring. Its process must be dead."""
+    with contextlib.suppress(OSError):
+        if (length := last_number(read_after(path, 0))) < CAPACITY:
+            os.truncate(path, length * _SIZE)
 
 
 def up_to(data: bytes, limit: int) -> bytes:

@@ -78,5 +78,6 @@ class Writer:
 def note_abort(stem: str) -> None:
     """For the supervisor of a rank that has died of SIGABRT. The time tells whether a watchdog did it."""
     line = json.dumps({"id": -1, "kind": "aborted", "time": time()}).encode() + b"\n"
-    with contextlib.suppress(OSError), open(stem + records.DEFINITIONS, "ab") as file:
-        file.write(line)
+    if os.path.exists(stem + records.DEFINITIONS):
+        with contextlib.suppress(OSError), open(stem + records.DEFINITIONS, "ab") as file:
+            file.write(line)

@@ -1,4 +1,7 @@
-"""What the ranks did, as far as their ledgers say."""
+"""What the ranks did, as far as their ledgers say.
+
+Each rank numbers its collectives on each group, from 0. Calls with one sequence number are paired.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, STORE_WAIT, UNKNOWN, Group, Operation, Raised
@@ -16,22 +19,27 @@ from hangproof.model.source import Sources
 # The judge can trace a hang back this many collectives. Older ones that matched are dropped.
 KEPT_CALLS = 5000
 _KEPT_VISITS = 1000
-LONG_TIMEOUT = 60.0
+LONG_TIMEOUT = 60.0  # a job may rely on a shorter one, and catch it
+
+Difference = Literal["operation", "root", "dtype", "size", "reduce op"]  # what stops two calls from matching
 
 
 @dataclass(frozen=True)
 class CallSite:
+    """Where a call was made."""
+
     stack: Stack
     label: str = ""  # what the call carries, such as a metric's name
     origin: Stack = ()  # the user's code that caused it, where that is not on the stack
 
     @cached_property
     def identity(self) -> int:
+        """The same for two sites that are one place in the program."""
         return hash((tuple(frame.identity for frame in self.stack), self.label))
 
     @cached_property
-    def user_files(self) -> frozenset[str]:
-        return frozenset(frame.file for frame in self.stack + self.origin if not frame.library)
+    def files(self) -> frozenset[str]:
+        return frozenset(frame.file for frame in self.stack + self.origin)
 
     @cached_property
     def user_frame(self) -> Frame | None:
@@ -39,7 +47,7 @@ class CallSite:
 
 
 class State(IntEnum):
-    CALLED = 0
+    CALLED = 0  # torch may yet reject it
     ACCEPTED = 1
     DONE = 2  # a wait for it returned
     FAILED = 3  # a wait for it raised
@@ -50,7 +58,7 @@ class State(IntEnum):
 class Call:
     rank: int
     operation: Operation
-    index: int  # its slot in the group; for a message, the tag
+    seq: int  # its sequence number in the group; for a send or a recv, the tag
     count: int  # elements, or UNKNOWN where ranks may differ
     site: CallSite
     thread: int = 0
@@ -61,7 +69,7 @@ class Call:
     loaders: int = 0  # passes over a DataLoader that began since then
     handling: Raised | None = None  # the exception in flight, in an `except` or a `finally`
     state: State = State.ACCEPTED
-    partner: Call | None = field(default=None, repr=False)  # the other end of a message
+    partner: Call | None = field(default=None, repr=False)  # the other end of a send or a recv
     number: int = 0  # its place in the rank's ledger
     held_at: int = 0  # of a queued call: the place from which the device's later work waits for it
 
@@ -80,8 +88,8 @@ class Call:
         return self.count // parts if parts and self.count % parts == 0 else self.count
 
     @property
-    def takes_slot(self) -> bool:
-        return self.operation.takes_slot
+    def is_collective(self) -> bool:
+        return self.operation.is_collective
 
 
 class Wait(NamedTuple):
@@ -92,16 +100,32 @@ class Wait(NamedTuple):
 
     @property
     def is_blocking(self) -> bool:
-        """A job may rely on a shorter timeout, and catch it."""
         return self.timeout >= LONG_TIMEOUT
 
 
+class Position(NamedTuple):
+    """A place in one group's order of collectives."""
+
+    group: Group
+    seq: int
+
+
+class MatchedPrefix(NamedTuple):
+    """The calls of these members are known to match, below this sequence number."""
+
+    members: list[int]
+    seq: int
+
+
 class Firing(NamedTuple):
+    """An injected fault that acted on a rank."""
+
     rank: int
     number: int  # the fault's place in the job's list
     site: CallSite
     step: int
     epoch: int
+    time: float
 
 
 class Placement(NamedTuple):
@@ -116,11 +140,13 @@ class ThreadStack(NamedTuple):
 
 @dataclass
 class RankLog:
+    """One rank's calls, and the state of its process."""
+
     rank: int
     calls: deque[Call] = field(default_factory=lambda: deque(maxlen=2 * KEPT_CALLS))
     waits: dict[int, Wait] = field(default_factory=dict)  # open ones, by thread
     failed_wait: Wait | None = None  # the latest, unless a later wait succeeded
-    progress: int = 0  # grows with each call, wait and landmark
+    progress: int = 0  # grows with each call, wait and training-loop event
     collectives: int = 0
     forwards: int = 0  # since its last call
     loaders: int = 0
@@ -147,7 +173,7 @@ class RankLog:
     visits: dict[CallSite, list[int]] = field(default_factory=dict)  # the first of those numbers, by site
     placements: deque[Placement] = field(default_factory=lambda: deque(maxlen=64))
     starting: Call | None = None  # its first queued collective, while its device is known to be in it
-    left: set[Group] = field(default_factory=set)  # queueing groups that it has begun to destroy
+    destroyed: set[Group] = field(default_factory=set)  # NCCL groups that it has begun to destroy
     aborted_at: float = 0.0  # when it was found dead of SIGABRT, by the clock of its calls
 
     def pass_point(self, site: CallSite, nth: int) -> None:
@@ -178,14 +204,38 @@ Route = tuple[Group, int, int, int]  # group, sender, receiver, tag
 
 @dataclass
 class History:
+    """One attempt of a job. Readers add to it; the judge only looks."""
+
     ranks: dict[int, RankLog]
     sources: Sources
-    slots: dict[Group, dict[int, dict[int, Call]]] = field(default_factory=dict)  # index, then rank
-    made: dict[Group, dict[int, int]] = field(default_factory=dict)  # slots that each rank has taken
-    unmatched: dict[Route, deque[Call]] = field(default_factory=dict)
-    unpaired: set[tuple[Group, int]] = field(default_factory=set)  # receivers whose messages are not followed
+    paired: dict[Group, dict[int, dict[int, Call]]] = field(default_factory=dict)  # by seq, then by rank
+    next_seq: dict[Group, dict[int, int]] = field(default_factory=dict)  # by rank
+    matched: dict[Group, MatchedPrefix] = field(default_factory=dict)  # saves checking those calls again
+    early_swap: tuple[Call, Call] | None = None  # two calls that were paired out of order, and since dropped
+    open_p2p: dict[Route, deque[Call]] = field(default_factory=dict)  # sends or recvs without a partner
+    untracked_receivers: set[tuple[Group, int]] = field(default_factory=set)  # their recvs cannot be paired
     oversized: tuple[Call, Call] | None = None  # the first send that did not fit its recv
-    bystanders: list[Stack] = field(default_factory=list)  # of the job's processes that are no ranks
+    other_stacks: list[Stack] = field(default_factory=list)  # of the job's processes that are no ranks
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every ledger that there is can be relied on."""
+        return not any(log.gap for log in self.ranks.values())
+
+    @property
+    def is_running(self) -> bool:
+        return any(log.running for log in self.ranks.values())
+
+    @property
+    def backends(self) -> list[str]:
+        """Those that calls were made on, or else those that groups were formed with."""
+        used = {backend for log in self.ranks.values() for backend in log.used if backend}
+        return sorted(used or {backend for log in self.ranks.values() for backend in log.formed})
+
+    @property
+    def absent_nodes(self) -> dict[int, int | None]:
+        """The node of each absent rank, if that is known."""
+        return {rank: self.ranks[rank].node for rank in self.absent}
 
     @property
     def absent(self) -> list[int]:
@@ -199,51 +249,55 @@ class History:
         log, op = self.ranks[rank], operation.op
         append, counts = log.calls.append, op not in FORMING_OPS and op != STORE_WAIT
 
-        def add_apart(call: Call) -> None:
+        def add_other(call: Call) -> None:
             append(call)
             log.collectives += counts
             if op in MESSAGE_OPS:
                 self._pair(call)
 
-        if not operation.takes_slot:
-            return add_apart
-        slots, made = self.slots.setdefault(operation.group, {}), self.made.setdefault(operation.group, {})
+        if not operation.is_collective:
+            return add_other
+        paired, next_seq = (
+            self.paired.setdefault(operation.group, {}),
+            self.next_seq.setdefault(operation.group, {}),
+        )
 
-        def add_to_slot(call: Call) -> None:
+        def add_collective(call: Call) -> None:
             append(call)
             log.collectives += counts
-            if (index := call.index) in slots:
-                slots[index][rank] = call
+            if (seq := call.seq) in paired:
+                paired[seq][rank] = call
             else:
-                slots[index] = {rank: call}
-            made[rank] = index + 1
+                paired[seq] = {rank: call}
+            next_seq[rank] = seq + 1
 
-        return add_to_slot
+        return add_collective
 
     def withdraw(self, call: Call) -> None:
-        """Forget a call that torch rejected: it took no slot."""
+        """Forget a call that torch rejected: it used no sequence number."""
         log = self.ranks[call.rank]
         call.state = State.FAILED
         if call in log.calls:
             log.calls.remove(call)
         log.collectives -= call.op not in FORMING_OPS
-        if call.takes_slot:
-            self.slots[call.group].get(call.index, {}).pop(call.rank, None)
-            self.made[call.group][call.rank] = call.index
-        elif call in self.unmatched.get(_route(call), ()):
-            self.unmatched[_route(call)].remove(call)
+        if call.is_collective:
+            self.paired[call.group].get(call.seq, {}).pop(call.rank, None)
+            self.next_seq[call.group][call.rank] = call.seq
+        elif call in self.open_p2p.get(_route(call), ()):
+            self.open_p2p[_route(call)].remove(call)
 
-    def slot(self, group: Group, index: int) -> dict[int, Call]:
-        return self.slots.get(group, {}).get(index, {})
+    def calls_at(self, group: Group, seq: int) -> dict[int, Call]:
+        return self.paired.get(group, {}).get(seq, {})
 
     def yet_to_call(self, call: Call) -> set[int]:
-        """The members that are known not to have reached this call's slot."""
-        made = self.made.get(call.group, {})
-        if len(made) == len(call.group.members) and min(made.values(), default=0) > call.index:
+        """The members that are known not to have reached this call's sequence number."""
+        next_seq = self.next_seq.get(call.group, {})
+        if len(next_seq) == len(call.group.members) and min(next_seq.values(), default=0) > call.seq:
             return set()  # the usual case, which each of a thousand ranks asks about
-        return {rank for rank in self.present(call.group) if made.get(rank, 0) <= call.index}
+        return {rank for rank in self.present(call.group) if next_seq.get(rank, 0) <= call.seq}
 
     def present(self, group: Group) -> list[int]:
+        """The members that have a ledger."""
         return [rank for rank in group.members if rank in self.ranks and not self.ranks[rank].absent]
 
     def open_waits(self) -> Iterator[Wait]:
@@ -252,21 +306,22 @@ class History:
                 yield from log.waits.values()
 
     def _pair(self, call: Call) -> None:
+        """Give a send its recv, or a recv its send."""
         if call.operation.peer == UNKNOWN:
-            self.unpaired.add((call.group, call.rank))
+            self.untracked_receivers.add((call.group, call.rank))
         route = _route(call)
-        if not call.group.members or (call.group, route[2]) in self.unpaired:
+        if not call.group.members or (call.group, route[2]) in self.untracked_receivers:
             return
-        queue = self.unmatched.setdefault(route, deque())
+        queue = self.open_p2p.setdefault(route, deque())
         if not queue or queue[0].op == call.op:
             queue.append(call)
-            if max(len(queue), len(self.unmatched)) > 2 * KEPT_CALLS:  # the other ends are not being recorded
-                self.unpaired.update((group, receiver) for group, _, receiver, _ in self.unmatched)
-                self.unmatched.clear()
+            if max(len(queue), len(self.open_p2p)) > 2 * KEPT_CALLS:  # the other ends are not being recorded
+                self.untracked_receivers.update((group, receiver) for group, _, receiver, _ in self.open_p2p)
+                self.open_p2p.clear()
             return
         other = queue.popleft()
         if not queue:
-            del self.unmatched[route]
+            del self.open_p2p[route]
         call.partner, other.partner = other, call
         send, recv = (call, other) if call.op == "send" else (other, call)
         if send.count * send.operation.itemsize > recv.count * recv.operation.itemsize:
@@ -276,4 +331,4 @@ class History:
 def _route(call: Call) -> Route:
     ends = (call.rank, call.operation.peer)
     sender, receiver = ends if call.op == "send" else ends[::-1]
-    return (call.group, sender, receiver, call.index)
+    return (call.group, sender, receiver, call.seq)

@@ -16,18 +16,19 @@ QUEUEING_BACKENDS = frozenset({"nccl", TEST_BACKEND})
 
 
 class Group(NamedTuple):
-    """One sequence of slots: the nth call of each member pairs with the nth call of the others."""
+    """A process group on one backend. The nth call of each member pairs with the nth call of the others."""
 
     name: str
     members: tuple[int, ...]  # empty where they cannot be told; such a group is not judged
     incarnation: int  # names repeat after a new init_process_group
-    backend: str  # one process group can have two; empty for the slot in which the group is formed
+    backend: str  # one process group can have two; empty for the call that forms the group
 
     def __hash__(self) -> int:
         return hash((self[0], self[1][:2], self[2], self[3]))  # not over thousands of members
 
     @property
     def queues(self) -> bool:
+        """Whether its calls return as soon as they are queued on a device."""
         return self.backend in QUEUEING_BACKENDS
 
 
@@ -39,11 +40,12 @@ class Operation(NamedTuple):
     dtype: str = ""
     itemsize: int = 0
     reduce_op: str = ""
-    peer: int = UNKNOWN  # the root, or the other end of a message
+    peer: int = UNKNOWN  # the root, or the other end of a send or a recv
     timeout: float = 0.0  # of a queued call: seconds until torch's watchdog ends the rank
 
     @property
-    def takes_slot(self) -> bool:
+    def is_collective(self) -> bool:
+        """Whether it is paired by sequence number, as the forming of a group is too."""
         return self.op not in MESSAGE_OPS and self.op != STORE_WAIT and bool(self.group.members)
 
 

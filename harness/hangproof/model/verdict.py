@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from enum import Enum
 from typing import Any
 
+from hangproof.model.causes import Cause as Cause
+from hangproof.model.choices import Slug
+
 REPORT_FORMAT = 1
-
-
-class Slug(str, Enum):
-    """An enum whose members compare, print and serialise as their text."""
-
-    def __str__(self) -> str:
-        return str(self.value)
-
-    def __repr__(self) -> str:
-        return repr(self.value)
 
 
 class Outcome(Slug):
@@ -27,37 +19,6 @@ class Outcome(Slug):
     TIMEOUT = "timeout"
     INTERRUPTED = "interrupted"
     INCONCLUSIVE = "inconclusive"
-
-
-class Cause(Slug):
-    """Root causes. Each has a section in docs/causes.md."""
-
-    EXTRA_COLLECTIVE = "extra-collective"
-    SKIPPED_COLLECTIVE = "skipped-collective"
-    UNEVEN_STEPS = "uneven-steps"
-    DIFFERENT_COLLECTIVES = "different-collectives"
-    REORDERED_COLLECTIVES = "reordered-collectives"
-    ARGUMENT_MISMATCH = "argument-mismatch"
-    HIDDEN_EXCEPTION = "hidden-exception"
-    SHARED_GROUP = "shared-group"
-    GROUP_MISMATCH = "group-mismatch"
-    UNMATCHED_MESSAGE = "unmatched-message"
-    STALLED_RANK = "stalled-rank"
-    STALLED_COLLECTIVE = "stalled-collective"
-    RENDEZVOUS = "rendezvous"
-    STORE_WAIT = "store-wait"
-    BLOCKED_EXIT = "blocked-exit"
-    EXCEPTION = "exception"
-    KILLED = "killed"
-    EXIT_STATUS = "exit-status"
-    SHARED_DEVICE = "shared-device"
-    DISCONNECTED = "disconnected"
-    TIME_LIMIT = "time-limit"
-    SIGNAL = "signal"
-    NO_PROCESS_GROUP = "no-process-group"
-    WRONG_BACKEND = "wrong-backend"
-    MISSING_RECORD = "missing-record"
-    FAULT_NOT_FIRED = "fault-not-fired"
 
 
 @dataclass(frozen=True)
@@ -91,6 +52,7 @@ class Verdict:
     run_dir: str
     faults: list[dict[str, Any]] = field(default_factory=list, repr=False)
     format: int = field(default=REPORT_FORMAT, repr=False)
+    fix: str | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.report
@@ -102,8 +64,7 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
 
 def meets(verdict: Verdict, expect: str | None) -> bool:
     """Whether the verdict has the expected outcome or cause; a pass, if none is given."""
-    if expect not in (Outcome.INCONCLUSIVE, Cause.FAULT_NOT_FIRED) and not all(
-        f["fired"] for f in verdict.faults
-    ):
+    all_fired = all(fault["fired"] for fault in verdict.faults)
+    if not all_fired and expect not in (Outcome.INCONCLUSIVE, Cause.FAULT_NOT_FIRED):
         return False  # it may have failed as expected, but not because of the fault
     return (expect or Outcome.PASS) in (verdict.outcome, verdict.cause)

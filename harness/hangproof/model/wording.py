@@ -1,4 +1,4 @@
-"""Phrases that the judge, the report and error messages share."""
+"""Phrases that reports and error messages share."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Diagnosis in, text out."""
+"""Findings in, words out: every sentence of a report is written here."""

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from hangproof.model.verdict import Outcome, Verdict
-from hangproof.report.text import label, printable, without_controls
+from hangproof.report.escaping import encodable, printable, without_controls
+from hangproof.report.phrases import label
 from hangproof.runs.folder import RunFolder
 
 MOST_ANNOTATIONS = 10  # GitHub shows no more errors than this for one step
@@ -32,6 +33,7 @@ class Brief(NamedTuple):
     report: str
     page: str
     test: str = ""
+    fix: str = ""
 
     @classmethod
     def of(cls, verdict: Verdict) -> Brief:
@@ -45,11 +47,12 @@ class Brief(NamedTuple):
             [(without_controls(site.file), site.line) for site in verdict.sites],
             printable(verdict.report),
             without_controls(str(page)) if page.is_file() else "",
+            fix=without_controls(verdict.fix or ""),
         )
 
 
 class Actions:
-    """Does nothing anywhere else."""
+    """Writes to the log and the job summary under GitHub Actions, and does nothing anywhere else."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self._active = env.get("GITHUB_ACTIONS") == "true"
@@ -58,8 +61,7 @@ class Actions:
 
     def annotate(self, brief: Brief, stream: TextIO | None) -> None:
         if self._active and stream and brief.outcome != Outcome.PASS:
-            encoding = stream.encoding or "utf-8"
-            line = annotation(brief, self._workspace).encode(encoding, "backslashreplace").decode(encoding)
+            line = encodable(annotation(brief, self._workspace), stream.encoding)
             print(f"\n{line}", file=stream, flush=True)
 
     def summarise(self, brief: Brief) -> None:
@@ -79,8 +81,7 @@ def annotation(brief: Brief, workspace: str) -> str:
     listed = ",".join(
         f"{name}={_data(value).replace(':', '%3A').replace(',', '%2C')}" for name, value in properties.items()
     )
-    fixes = re.findall(r"^  (Fix: .*)", brief.report, re.MULTILINE)[-1:]
-    message = "\n".join([brief.summary[:_MESSAGE_CHARACTERS], *fixes])
+    message = brief.summary[:_MESSAGE_CHARACTERS] + (f"\nFix: {brief.fix}" if brief.fix else "")
     return f"::{'warning' if brief.outcome in _SHOWS_NO_BUG else 'error'} {listed}::{_data(message)}"
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from hangproof.model.upgrades import SKIPPED, UNAVAILABLE, Cell, Change, Matrix, Result
 from hangproof.model.wording import count_of
 from hangproof.report import collective_changes
-from hangproof.report.table import align
+from hangproof.report.document import align
 from hangproof.report.text import printable
 
 FORMAT = 1

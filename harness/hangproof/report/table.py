@@ -3,109 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-from hangproof.model.diagnosis import Slot
-from hangproof.model.history import Call, History
+from hangproof.model.history import Call, History, Position
 from hangproof.model.operations import FORMING_OPS, UNKNOWN
 from hangproof.model.wording import name_ranks
+from hangproof.report.document import Row, Table
+from hangproof.report.phrases import place_of
 
 _ROWS_AFTER = 3
 _MAX_COLUMNS = 4
 
 
-def divergence_table(history: History, slot: Slot, locate: Callable[[Call], str]) -> list[str]:
-    group, first = slot
-    last = max(history.made.get(group, {}).values(), default=0) - 1
-    indexes = list(range(first, min(last, first + _ROWS_AFTER) + 1))
-    stuck = sorted(wait.call.index for wait in history.open_waits() if wait.call.group == group)
-    indexes += [index for index in stuck[:1] if index > first + _ROWS_AFTER]
+def divergence_table(history: History, position: Position) -> Table:
+    group, first = position
+    last = max(history.next_seq.get(group, {}).values(), default=0) - 1
+    numbers = list(range(first, min(last, first + _ROWS_AFTER) + 1))
+    stuck_at = min((wait.call.seq for wait in history.open_waits() if wait.call.group == group), default=0)
+    if stuck_at > first + _ROWS_AFTER:
+        numbers.append(stuck_at)
     variants = {
-        i: list({(c.operation, c.count): c for c in history.slot(group, i).values()}.values())
-        for i in indexes
+        seq: list(
+            {(call.operation, call.count): call for call in history.calls_at(group, seq).values()}.values()
+        )
+        for seq in numbers
     }
     columns: dict[tuple[str, ...], list[int]] = {}
     for rank in (rank for rank in group.members if rank in history.ranks):
-        cells = tuple(_cell(history, rank, Slot(group, index), locate, variants) for index in indexes)
+        cells = tuple(_cell(history, rank, Position(group, seq), variants[seq]) for seq in numbers)
         columns.setdefault(cells, []).append(rank)
     shown = list(columns.items())[:_MAX_COLUMNS]
-    rows = [["collective" if group.backend else "group", *(name_ranks(ranks, most=6) for _, ranks in shown)]]
+
+    rows = []
     if first and group.backend:
-        earlier = ("" if history.ranks[ranks[0]].absent else "matched" for _, ranks in shown)
-        rows.append([f"1-{first}" if first > 1 else "1", *earlier])
-    for row, index in enumerate(indexes):
-        if row and index > indexes[row - 1] + 1:
-            rows.append(["..."])
-        mark = ["<- first difference"] if index == first else []
-        rows.append(
-            [str(index + 1) if group.backend else group.name, *(cells[row] for cells, _ in shown), *mark]
-        )
-    return align(rows)
+        earlier = tuple("" if history.ranks[ranks[0]].absent else "matched" for _, ranks in shown)
+        rows.append(Row(f"1-{first}" if first > 1 else "1", earlier, is_matched=True))
+    for i, seq in enumerate(numbers):
+        if i and seq > numbers[i - 1] + 1:
+            rows.append(Row("..."))
+        number = str(seq + 1) if group.backend else group.name
+        rows.append(Row(number, tuple(cells[i] for cells, _ in shown), is_first_difference=seq == first))
+    headings = tuple(name_ranks(ranks, most=6) for _, ranks in shown)
+    return Table("collective" if group.backend else "group", headings, tuple(rows))
 
 
-def divergence_json(history: History, slot: Slot) -> dict[str, Any]:
-    calls = history.slot(*slot)
-    return {
-        "collective": slot.position + 1,
-        "group": {"name": slot.group.name, "ranks": list(slot.group.members)},
-        "calls": [_call_json(call) for _, call in sorted(calls.items())],
-    }
-
-
-def align(rows: list[list[str]]) -> list[str]:
-    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(max(map(len, rows)))]
-    return [
-        "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip()
-        for row in rows
-    ]
-
-
-def _cell(
-    history: History, rank: int, slot: Slot, locate: Callable[[Call], str], variants: dict[int, list[Call]]
-) -> str:
-    log, call = history.ranks[rank], history.slot(*slot).get(rank)
+def _cell(history: History, rank: int, position: Position, variants: list[Call]) -> str:
+    """What one rank did at a position. `variants` has one call there for each set of arguments."""
+    log, call = history.ranks[rank], history.calls_at(*position).get(rank)
     waited = [] if log.gone else [wait.call for wait in log.waits.values()]
     if log.absent:
         return "(no record)"
-    if call is None:
-        if history.made.get(slot.group, {}).get(rank, 0) != slot.position:
-            return ""
-        if log.gone or log.exiting:
-            return "(exited)"
-        elsewhere = next(
-            (other for other in waited if other.group != slot.group or not other.takes_slot), None
-        )
-        return f"({elsewhere.op} {locate(elsewhere)}, not in this group)" if elsewhere else ""
-    rivals = [other for other in variants[slot.position] if other.op == call.op]
-    return " ".join(
-        filter(None, [call.op + _arguments(call, rivals), locate(call), "(waiting)" * (call in waited)])
-    )
+    if call is not None:
+        op = call.op + _differing_arguments(call, [other for other in variants if other.op == call.op])
+        return " ".join(filter(None, [op, _locate(call), "(waiting)" if call in waited else ""]))
+    if history.next_seq.get(position.group, {}).get(rank, 0) != position.seq:
+        return ""
+    if log.gone or log.exiting:
+        return "(exited)"
+    elsewhere = next((c for c in waited if c.group != position.group or not c.is_collective), None)
+    return f"({elsewhere.op} {_locate(elsewhere)}, not in this group)" if elsewhere else ""
 
 
-def _arguments(call: Call, rivals: list[Call]) -> str:
-    """Only those on which the ranks disagree."""
-    shown: list[Callable[[Call], object]] = [
+def _locate(call: Call) -> str:
+    place = place_of(call.site.stack)
+    return f"{place} {call.site.label!r}" if call.site.label else place
+
+
+def _differing_arguments(call: Call, rivals: list[Call]) -> str:
+    arguments: list[Callable[[Call], object]] = [
         lambda c: "" if c.count == UNKNOWN or c.op in FORMING_OPS else c.own_count,
         lambda c: c.operation.dtype,
         lambda c: c.operation.reduce_op,
         lambda c: f"root {c.operation.peer}",
     ]
-    differing = [str(show(call)) for show in shown if len({show(rival) for rival in rivals}) > 1]
+    differing = [str(argument(call)) for argument in arguments if len(set(map(argument, rivals))) > 1]
     return f"[{' '.join(differing)}]" if any(differing) else ""
-
-
-def _call_json(call: Call) -> dict[str, Any]:
-    frame, operation = call.site.user_frame, call.operation
-    return {
-        "rank": call.rank,
-        "op": call.op,
-        "elements": None if call.count == UNKNOWN else call.own_count,
-        "dtype": operation.dtype or None,
-        "reduce_op": operation.reduce_op or None,
-        "root": None if operation.peer == UNKNOWN else operation.peer,
-        "label": call.site.label or None,
-        "step": call.step,
-        "epoch": None if call.epoch == UNKNOWN else call.epoch,
-        "file": frame.file if frame else None,
-        "line": frame.line if frame else None,
-    }

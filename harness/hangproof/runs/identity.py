@@ -1,29 +1,31 @@
-"""Sort ledgers into attempts: the processes that formed, or set out to form, one default group."""
+"""Which rank of which attempt a ledger is of. An attempt is the processes that set out to form one default group."""
 
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hangproof.ledger import plain_files, records
 
 MAX_WORLD_SIZE = 1 << 16
 _HEADER_BYTES = 4 << 20
 _STAGES = ("expected", "joining", "joined")
+_NAMES_ON_DISK = {"join_order": "ticket", "is_sole": "only"}
 
 
-class Seat(NamedTuple):
-    """What a ledger says of its process. `rank/seats.py` explains the stages."""
+class RankIdentity(NamedTuple):
+    """What a ledger says of its process."""
 
-    stem: str
+    stem: str  # the path of the ledger's files, without their suffixes
     folder: str  # of the supervisor that watches it
     rank: int
     world_size: int  # 0 if it is not known yet
     pid: int = 0
-    stage: str = "joined"
-    job: str = ""
-    ticket: int = 0
+    stage: str = "joined"  # "expected" if it only has a rank's variables, "joining" in init_process_group
+    job: str = ""  # a random name, which all ranks got from the job's store
+    join_order: int = 0  # from a counter in that store
     address: str = ""
     host: str = ""
     parent: int = 0
@@ -31,95 +33,106 @@ class Seat(NamedTuple):
     node: int | None = None
     per_node: int | None = None
     restart: int | None = None
-    only: bool = False  # no other process will take this seat in this attempt
+    is_sole: bool = False  # no other process will be this rank in this attempt
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.stem)
 
 
-Seating = dict[int, Seat]
+Members = dict[int, RankIdentity]  # of one attempt, by rank
 
 
-def read_seat(stem: str, folder: str) -> Seat | None:
-    fields: dict[str, object] = {}
+def read_identity(stem: str, folder: str) -> RankIdentity | None:
+    """None if the ledger has no header, or one that makes no sense."""
+    stored: dict[str, Any] = {}
     try:
         for line in plain_files.read(stem + records.DEFINITIONS, _HEADER_BYTES).split(b"\n")[:-1]:
             if b'"kind": "process"' in line:
-                fields.update(json.loads(line))
-        seat = Seat(stem, folder, **{name: fields[name] for name in Seat._fields[2:] if name in fields})  # type: ignore[arg-type]
+                stored.update(json.loads(line))
+        keys = {name: _NAMES_ON_DISK.get(name, name) for name in RankIdentity._fields[2:]}
+        found = RankIdentity(
+            stem, folder, **{name: stored[key] for name, key in keys.items() if key in stored}
+        )
     except (OSError, ValueError, TypeError, RecursionError):
         return None
-    numbers = (
-        seat.rank,
-        seat.world_size,
-        seat.pid,
-        seat.ticket,
-        seat.opened,
-        seat.node or 0,
-        seat.per_node or 0,
+    numbers = [found.rank, found.world_size, found.pid, found.join_order, found.opened]
+    numbers += [found.node or 0, found.per_node or 0]
+    is_valid = (
+        all(type(number) is int and number >= 0 for number in numbers)
+        and all(type(text) is str for text in (found.job, found.address))
+        and found.stage in _STAGES
+        and found.rank < (found.world_size or MAX_WORLD_SIZE) <= MAX_WORLD_SIZE
     )
-    if not all(type(number) is int and number >= 0 for number in numbers) or seat.stage not in _STAGES:
-        return None
-    in_range = seat.rank < (seat.world_size or MAX_WORLD_SIZE) <= MAX_WORLD_SIZE
-    return seat if in_range and all(type(text) is str for text in (seat.job, seat.address)) else None
+    return found if is_valid else None
 
 
-def size_of(seating: Seating) -> int:
-    return max(max(seat.world_size, seat.rank + 1) for seat in seating.values())
+def world_size_of(members: Members) -> int:
+    return max(max(member.world_size, member.rank + 1) for member in members.values())
 
 
-def attempts(seats: Iterable[Seat]) -> list[Seating]:
-    """Oldest first. Only tickets and one node's own clock give an order: nodes' clocks differ."""
-    seats = list(seats)
-    found: list[Seating] = []
-    latest: dict[str, Seating] = {}
-    for seat in sorted((seat for seat in seats if seat.job), key=lambda seat: seat.ticket):
-        if not (seat.job in latest and _fits(seat, latest[seat.job])):  # a store may outlive a restart
-            found.append({})
-            latest[seat.job] = found[-1]
-        latest[seat.job][seat.rank] = seat
-    found = _in_order(found)
-    early: list[Seating] = []
-    rest = (seat for seat in seats if not seat.job)
-    for seat in sorted(rest, key=lambda seat: (seat.stage != "expected", seat.opened), reverse=True):
-        fitting = [seating for seating in (*reversed(found), *early) if _fits(seat, seating)]
-        fitting = [seating for seating in fitting if _could_be_meant(seat, seating)]
-        home = max(fitting, key=lambda seating: _likeness(seat, seating), default=None)
-        if home is None:
-            (early if seat.stage == "expected" else found).append(home := {})
-        home[seat.rank] = seat
+def group_into_attempts(identities: Iterable[RankIdentity]) -> list[Members]:
+    """Oldest first. Only the store's counter and one node's own clock give an order: nodes' clocks differ."""
+    identities = list(identities)
+    attempts: list[Members] = []
+    latest: dict[str, Members] = {}
+    for process in sorted((p for p in identities if p.job), key=lambda p: p.join_order):
+        if not (
+            process.job in latest and _fits(process, latest[process.job])
+        ):  # a store may outlive a restart
+            attempts.append({})
+            latest[process.job] = attempts[-1]
+        latest[process.job][process.rank] = process
+    attempts = _in_order(attempts)
+
+    # The others have not reached the store. Each goes to the attempt that it is most like, the newest first.
+    only_expected: list[Members] = []
+    rest = (p for p in identities if not p.job)
+    for process in sorted(rest, key=lambda p: (p.stage != "expected", p.opened), reverse=True):
+        fitting = [
+            m for m in (*reversed(attempts), *only_expected) if _fits(process, m) and _may_join(process, m)
+        ]
+        members = max(fitting, key=lambda members: _likeness(process, members), default=None)
+        if members is None:
+            (only_expected if process.stage == "expected" else attempts).append(members := {})
+        members[process.rank] = process
+
     # Any program may run with rank variables, such as a launcher under srun. It counts only if none joins.
-    restarts = max((seat.restart or 0 for seating in found for seat in seating.values()), default=-1)
-    kept = [
-        s for s in early if (restart := next(iter(s.values())).restart) is not None and restart != restarts
-    ]
-    return _in_order([*found, *(kept or ([] if found else early[:1]))])
+    restarts = max((p.restart or 0 for members in attempts for p in members.values()), default=-1)
+    restarted = [m for m in only_expected if next(iter(m.values())).restart not in (None, restarts)]
+    return _in_order([*attempts, *(restarted or ([] if attempts else only_expected[:1]))])
 
 
-def _fits(seat: Seat, seating: Seating) -> bool:
-    # Those that fit agree on these, so one speaks for all.
-    size = next((other.world_size for other in seating.values() if other.world_size), 0)
-    neighbour = next((other for other in reversed(seating.values()) if other.folder == seat.folder), seat)
-    same_size = seat.world_size == size or not (seat.world_size or seat.rank >= size > 0)
-    return same_size and seat.rank not in seating and neighbour.restart == seat.restart
+def _fits(process: RankIdentity, members: Members) -> bool:
+    # The members agree on these, so one speaks for all.
+    size = next((other.world_size for other in members.values() if other.world_size), 0)
+    neighbour = next(
+        (other for other in reversed(members.values()) if other.folder == process.folder), process
+    )
+    same_size = process.world_size == size or not (process.world_size or process.rank >= size > 0)
+    return same_size and process.rank not in members and neighbour.restart == process.restart
 
 
-def _could_be_meant(seat: Seat, seating: Seating) -> bool:
-    """A process that has no ticket must not be taken for a rank of another job on its machine."""
-    neighbours = (other for other in seating.values() if other.folder == seat.folder)
-    if seat.stage == "joined":  # its store gives no tickets
-        return not next(iter(seating.values())).job  # seats with tickets are placed first
-    return not seat.only or all(other.parent == seat.parent for other in neighbours if other.only)
+def _may_join(process: RankIdentity, members: Members) -> bool:
+    """A process that has not reached the store must not be taken for a rank of another job on its machine."""
+    if process.stage == "joined":  # its store gives no names
+        return not next(iter(members.values())).job  # members with names are placed first
+    neighbours = (other for other in members.values() if other.folder == process.folder and other.is_sole)
+    return not process.is_sole or all(other.parent == process.parent for other in neighbours)
 
 
-def _likeness(seat: Seat, seating: Seating) -> tuple[bool, bool]:
-    others = seating.values()
-    return any(o.address == seat.address for o in others), any(o.parent == seat.parent for o in others)
+def _likeness(process: RankIdentity, members: Members) -> tuple[bool, bool]:
+    others = members.values()
+    return any(o.address == process.address for o in others), any(o.parent == process.parent for o in others)
 
 
-def _in_order(found: list[Seating]) -> list[Seating]:
-    folders = [folder for seating in found for folder in {seat.folder for seat in seating.values()}]
-    clock = max(sorted(set(folders)), key=folders.count, default="")
+def _in_order(attempts: list[Members]) -> list[Members]:
+    """By the clock of the node that took part in the most of them."""
+    folders = [folder for members in attempts for folder in {p.folder for p in members.values()}]
+    node = max(sorted(set(folders)), key=folders.count, default="")
 
-    def order(seating: Seating) -> tuple[float, int]:
-        opened = [seat.opened for seat in seating.values() if seat.folder == clock]
-        return min(opened, default=float("inf")), min(seat.ticket for seat in seating.values())
+    def order(members: Members) -> tuple[float, int]:
+        opened = [p.opened for p in members.values() if p.folder == node]
+        return min(opened, default=float("inf")), min(p.join_order for p in members.values())
 
-    return sorted(found, key=order)
+    return sorted(attempts, key=order)

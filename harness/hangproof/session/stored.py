@@ -8,104 +8,59 @@ from dataclasses import replace
 from pathlib import Path
 
 from hangproof.importers.flight_recorder import assembly, files
-from hangproof.judge import waiting
-from hangproof.judge.attempts import is_provable
-from hangproof.judge.diagnose import name_gaps
-from hangproof.judge.explaining import name_call
-from hangproof.judge.referee import Referee
-from hangproof.judge.snapshots import diagnose_snapshots
-from hangproof.model.diagnosis import Ending
-from hangproof.model.errors import HangproofError, UsageError
-from hangproof.model.history import History, RankLog
-from hangproof.model.verdict import Verdict
-from hangproof.model.wording import name_ranks
+from hangproof.judge import flight_recorder
+from hangproof.judge.attempts import Judged
+from hangproof.judge.diagnose import is_provable, last_waits
+from hangproof.model.ending import Ending
+from hangproof.model.errors import UsageError
+from hangproof.model.notes import NoSource
 from hangproof.runs import loading
-from hangproof.runs.attempt import Attempt
-from hangproof.runs.folder import PAGE, REPORT, RunFolder, runs_in
-from hangproof.runs.identity import Seat
-from hangproof.runs.index import Census
-from hangproof.runs.node import Fate, NodeState
-from hangproof.session.pages import Page
-from hangproof.session.verdicts import conclude_watch, write_up
-
-_MOST_WAITS = 4
+from hangproof.runs.folder import PAGE, REPORT, RunFolder, is_our_page, runs_in
+from hangproof.runs.node import NodeState
+from hangproof.session.result import Result, judge_run, write_up
 
 
-def explain(paths: Sequence[Path], out: Path | None = None, page: Page | None = None) -> Verdict:
-    """`out` is where the caller will keep the report, and the `page`."""
+def explain(paths: Sequence[Path], out: Path | None = None) -> Result:
+    """With `out`, the result has a page, and says that it is kept there. Nothing is written."""
+    nodes, dumps = _find(paths)
+    history, finding = _judge_dumps(dumps) if dumps else _judge_folders(nodes)
+    # The rules that tell an extra call from a skipped one read the conditions around it.
+    line = finding.places[0].frame if finding.divergence and finding.places else None
+    if line and history.sources.text(line.file, line.line) is None:
+        finding = finding.with_notes(NoSource(line.file))
+    folder = RunFolder(out or (dumps[0].parent if dumps else nodes[0].path))
+    result = write_up(Judged(history, finding), folder, new_page=bool(out), old_page=is_our_page(folder.page))
+    return replace(result, nodes=nodes)
+
+
+def _judge_dumps(paths: list[Path]) -> Judged:
+    dumps = assembly.assemble(files.read(paths))
+    finding = flight_recorder.diagnose_dumps(dumps.history, dumps.is_aligned, dumps.passed_without_peers)
+    return Judged(dumps.history, replace(finding, notes=(*dumps.notes, *finding.notes)))
+
+
+def _judge_folders(folders: list[RunFolder]) -> Judged:
+    index, attempts, described, notes = loading.load(folders)
+    has_ended = any(node.ending for node in index.nodes.values())
+    if attempts and not has_ended and not is_provable(attempts[-1].history):
+        notes += last_waits(attempts[-1].history)
+    history, finding = judge_run(index, attempts, Ending("unknown"), described.backend, described.faults)
+    return Judged(history, finding.with_notes(*notes))
+
+
+def _find(paths: Sequence[Path]) -> tuple[list[RunFolder], list[Path]]:
+    """The run folders, or else the dumps, that the user has named."""
     folders: dict[str, RunFolder] = {}
     dumps: dict[str, Path] = {}
     for path in map(Path.absolute, paths):
-        nodes = _nodes_in(path)
-        folders |= {os.path.realpath(node.path): node for node in nodes}
-        dumps |= {os.path.realpath(file): file for file in ([] if nodes else _dumps_in(path))}
+        if nodes := _nodes_in(path):
+            folders |= {os.path.realpath(node.path): node for node in nodes}
+        else:
+            dumps |= {os.path.realpath(file): file for file in _dumps_in(path)}
     if folders and dumps:
         folder, dump = next(iter(folders)), next(iter(dumps))
         raise UsageError(f"{folder} is a run folder and {dump} is not; explain them one at a time")
-    if page:
-        page.nodes = list(folders.values())
-    if dumps:
-        return _explain_dumps(list(dumps.values()), out, page)
-    return _explain_run(list(folders.values()), out, page)
-
-
-def _explain_dumps(dumps: list[Path], out: Path | None, page: Page | None) -> Verdict:
-    history, timeouts, notes, is_aligned = assembly.assemble(files.read(dumps))
-    found = diagnose_snapshots(history, timeouts, is_aligned)
-    return write_up(history, replace(found, notes=(*notes, *found.notes)), out or dumps[0].parent, page)
-
-
-def _explain_run(folders: list[RunFolder], out: Path | None, page: Page | None) -> Verdict:
-    census, notes = Census(foreign=True), list[str]()
-    asked = [loading.open_node(census, folder, notes) for folder in folders]
-    described = max(asked, key=lambda described: (len(described.faults), described.backend or ""))
-    _check_one_job(census)
-
-    def fate_of(seat: Seat) -> Fate:
-        stored = census.stored_fate(seat)
-        return stored if census.nodes[seat.folder].ending else stored._replace(records=None, signals=None)
-
-    # A supervisor that ended has listed every ledger that counts. Others came later, or were let go.
-    listed = [a for a in census.attempts if any(fate_of(seat).records != 0 for seat in a.seating.values())]
-    attempts = listed or census.attempts[-1:]
-    for attempt in attempts:
-        loading.read(attempt, fate_of)
-        notes += _judge_without_gaps(attempt)
-    logs = [log for attempt in attempts[-1:] for log in attempt.history.ranks.values()]
-    if notes or any(log.gap for log in logs) or loading.lacks_ledgers(census):
-        notes += loading.earlier_verdict(folders[0])
-    referees = [Referee(attempt.history) for attempt in attempts]
-    if referees and not any(node.ending for node in census.nodes.values()) and not is_provable(referees[-1]):
-        notes += _last_waits(referees[-1].history)
-    run_dir = out or folders[0].path
-    return conclude_watch(
-        census, referees, Ending("unknown"), described.backend, run_dir, described.faults, notes, page
-    )
-
-
-def _last_waits(history: History) -> list[str]:
-    """The job may have been healthy, so this is no verdict."""
-    alike: dict[tuple[str, str], list[int]] = {}
-    for rank, call in waiting.pending_calls(history).items():
-        if missing := waiting.missing_ranks(history, call):
-            alike.setdefault((name_call(call), name_ranks(missing)), []).append(rank)
-    return [
-        f"where the record ends, {name_ranks(ranks)} {'were' if ranks[1:] else 'was'} waiting in {call} for {missing}"
-        for (call, missing), ranks in list(alike.items())[:_MOST_WAITS]
-    ]
-
-
-def _judge_without_gaps(attempt: Attempt) -> list[str]:
-    """Where the whole ledgers prove a mismatch among themselves, treat the others as missing."""
-    history = attempt.history
-    gaps = {rank for rank, log in history.ranks.items() if log.gap}
-    found = Referee(history).mismatches() if gaps else []
-    if not found or any(not gaps.isdisjoint((m.one.rank, m.other.rank)) for m in found):
-        return []
-    notes = name_gaps(history)
-    for rank in gaps:
-        loading.replace_log(history, RankLog(rank, absent=True))
-    return notes
+    return list(folders.values()), list(dumps.values())
 
 
 def _nodes_in(path: Path) -> list[RunFolder]:
@@ -120,7 +75,7 @@ def _nodes_in(path: Path) -> list[RunFolder]:
     # A working folder may hold both today's dumps and last week's runs.
     if not runs or (runs[-1].path.parent not in (path, path.parent) and files.in_folder(path)):
         return []
-    own = _state_of(runs[-1]) or NodeState()
+    own = NodeState.load_if_readable(runs[-1]) or NodeState()
     return [runs[-1], *(other for other in runs[-1].siblings() if _is_peer(own, other))]
 
 
@@ -136,24 +91,10 @@ def _dumps_in(path: Path) -> list[Path]:
     return found
 
 
-def _state_of(folder: RunFolder) -> NodeState | None:
-    try:
-        return NodeState.load(folder)
-    except HangproofError:  # it is named when the folder is read
-        return None
-
-
 def _is_peer(own: NodeState, other: RunFolder) -> bool:
-    state = _state_of(other) if own.peers or own.tokens else None
-    if state is None or (own.tokens and state.tokens):
-        return state is not None and bool(own.tokens & state.tokens)
+    state = NodeState.load_if_readable(other) if own.peers or own.store_names else None
+    if state is None:
+        return False
+    if own.store_names and state.store_names:
+        return bool(own.store_names & state.store_names)
     return other.path.name in own.peers
-
-
-def _check_one_job(census: Census) -> None:
-    shared = [{seat.folder for seat in attempt.seating.values()} for attempt in census.attempts]
-    recorded = [name for name in census.nodes if any(name in folders for folders in shared)]
-    for name in recorded if len(recorded) > 1 else ():
-        if not any(name in folders and len(folders) > 1 for folders in shared):
-            other = next(other for other in recorded if other != name)
-            raise UsageError(f"{name} and {other} are not nodes of one job; explain them one at a time")

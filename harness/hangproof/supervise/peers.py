@@ -7,25 +7,24 @@ import os
 from collections.abc import Iterable
 
 from hangproof.ledger import exits, records
-from hangproof.model.errors import HangproofError
 from hangproof.runs.folder import RunFolder
-from hangproof.runs.identity import Seat
-from hangproof.runs.index import Census
+from hangproof.runs.identity import RankIdentity
+from hangproof.runs.index import LedgerIndex
 from hangproof.runs.node import NodeState
 
-SILENT_SECONDS = 15.0  # NFS may cache a file's attributes for several
+_SILENT_SECONDS = 15.0  # NFS may cache a file's attributes for several
 _LOOPBACK = ("127.", "localhost:", "[::1]")
 
 
-def job_names(seats: Iterable[Seat]) -> list[str]:
+def job_names(ranks: Iterable[RankIdentity]) -> list[str]:
     """The names that the store gave, and the addresses, for ranks that hang before they reach it."""
     names = set()
-    for seat in seats:
-        if seat.job:
-            names.add(seat.job)
-        if seat.address and seat.world_size:
-            here = exits.host() if seat.address.startswith(_LOOPBACK) else ""
-            names.add(f"@{here}{seat.address}/{seat.world_size}")
+    for rank in ranks:
+        if rank.job:
+            names.add(rank.job)
+        if rank.address and rank.world_size:
+            here = exits.host() if rank.address.startswith(_LOOPBACK) else ""
+            names.add(f"@{here}{rank.address}/{rank.world_size}")
     return sorted(names)
 
 
@@ -41,53 +40,50 @@ def flush(stems: Iterable[str]) -> None:
 
 
 class Peers:
-    def __init__(self, folder: RunFolder, census: Census) -> None:
-        self._folder, self._census = folder, census
+    def __init__(self, folder: RunFolder, index: LedgerIndex, may_have_any: bool) -> None:
+        self._folder, self._index = folder, index
         self._linked: dict[str, RunFolder] = {}
-        self._heard: dict[str, tuple[int, float]] = {}  # each folder's beats, and when we saw them change
-        self._strangers = {str(other.path) for other in folder.siblings() if _has_ended(other)}
+        self._heard: dict[str, tuple[int, float]] = {}  # each folder's heartbeat, and when we saw it change
+        earlier = folder.siblings() if may_have_any else []
+        self._other_jobs = {str(other.path) for other in earlier if _has_ended(other)}
 
     @property
     def states(self) -> dict[str, NodeState]:
-        return {name: self._census.nodes[name] for name in self._linked}
+        return {name: self._index.nodes[name] for name in self._linked}
 
     def listening(self, now: float) -> list[NodeState]:
-        return [
-            state for name, state in self.states.items() if not state.ending and not self.is_silent(name, now)
-        ]
+        """The nodes whose supervisors are still at work."""
+        silent = self.silent(now)
+        return [state for name, state in self.states.items() if not state.ending and name not in silent]
 
-    def is_silent(self, name: str, now: float) -> bool:
-        return not self._census.nodes[name].ending and now - self._heard[name][1] > SILENT_SECONDS
+    def silent(self, now: float) -> list[str]:
+        """The folders of the nodes that have stopped writing, without an ending."""
+        unended = (name for name, state in self.states.items() if not state.ending)
+        return [name for name in unended if now - self._heard[name][1] > _SILENT_SECONDS]
 
     def refresh(self, own: NodeState, searching: bool, now: float) -> None:
+        """Read the known nodes again, and if `searching`, look for more."""
         for other in self._folder.siblings() if searching else list(self._linked.values()):
             name = str(other.path)
-            if name in self._strangers or (state := _load(other)) is None:
+            if name in self._other_jobs or (state := NodeState.load_if_readable(other)) is None:
                 continue
             first = name not in self._heard
-            beating = not first and self._heard[name][0] != state.beats
+            beating = not first and self._heard[name][0] != state.heartbeat
             if first or beating:
-                self._heard[name] = (state.beats, now)
+                self._heard[name] = (state.heartbeat, now)
             if name in self._linked or _belongs(own, state, beating):
-                self._linked[name], self._census.nodes[name] = other, state
-                self._census.discover(other, lambda seat: self._census.stored_fate(seat).gone)
-            elif state.ending and own.tokens:
-                self._strangers.add(name)
+                self._linked[name], self._index.nodes[name] = other, state
+                self._index.discover(other, lambda rank: self._index.stored_status(rank).gone)
+            elif state.ending and own.store_names:
+                self._other_jobs.add(name)
 
 
 def _belongs(own: NodeState, other: NodeState, beating: bool) -> bool:
-    if own.tokens and other.tokens:
-        return bool(own.tokens & other.tokens)
+    if own.store_names and other.store_names:
+        return bool(own.store_names & other.store_names)
     return beating and not set(own.jobs).isdisjoint(other.jobs)  # an earlier run had the same address
 
 
 def _has_ended(folder: RunFolder) -> bool:
-    state = _load(folder)
+    state = NodeState.load_if_readable(folder)
     return state is not None and state.ending is not None
-
-
-def _load(folder: RunFolder) -> NodeState | None:
-    try:
-        return NodeState.load(folder)
-    except HangproofError:  # on NFS a file that has just been replaced can be stale
-        return None

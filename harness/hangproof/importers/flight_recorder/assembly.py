@@ -9,53 +9,55 @@ from typing import NamedTuple
 
 from hangproof.importers.flight_recorder.dump import Dump, Entry
 from hangproof.importers.flight_recorder.files import Found
-from hangproof.model.history import Call, History, RankLog, State, Wait
+from hangproof.importers.flight_recorder.waits import infer_waits, wait_in
+from hangproof.model import notes
+from hangproof.model.history import Call, History, RankLog, State
 from hangproof.model.operations import MESSAGE_OPS, UNKNOWN, Group, Operation
-from hangproof.model.wording import name_ranks
 from hangproof.runs.sources import SourceStore
 
 _BATCH = "coalesced"  # NCCL ends a batch of calls with an entry of this name
 
 
-class Record(NamedTuple):
+class Dumps(NamedTuple):
     history: History
-    timeouts: dict[Call, float]
-    notes: list[str]
-    is_aligned: bool  # whether the calls that share a slot are sure to have been paired
+    notes: list[notes.Note]
+    is_aligned: bool  # whether the calls that share a sequence number are sure to have been paired
+    passed_without_peers: list[Call]  # calls that ended, although a peer's dump lacks them
 
 
 _Key = tuple[str, str, tuple[int, ...]]  # name, backend, and the members if the dump has them
 
 
-def assemble(found: Found) -> Record:
+def assemble(found: Found) -> Dumps:
     dumps = dict(sorted(found.dumps.items()))
     ranks = {rank: RankLog(rank, absent=rank not in dumps) for rank in range(found.world_size)}
-    history = History(ranks, SourceStore(foreign=True))
+    history = History(ranks, sources := SourceStore(foreign=True))
     entries = _latest_attempt(dumps)
     for rank, dump in dumps.items():
         ranks[rank].wrapped = bool(dump.lost or dump.unread)
     groups = _groups(dumps, entries, found.world_size)
     wrapped = {rank for rank, log in ranks.items() if log.wrapped}
-    indexes = _numbering(entries, wrapped)
+    numbers = _numbering(entries, wrapped)
     timeouts: dict[Call, float] = {}
     for rank, own in entries.items():
         log = ranks[rank]
         log.collectives = dumps[rank].lost + dumps[rank].unread
-        for entry, index in zip(own, indexes[rank], strict=True):
-            call = _call(rank, entry, groups[rank][entry.group, entry.backend], index)
+        for entry, seq in zip(own, numbers[rank], strict=True):
+            call = _call(rank, entry, groups[rank][entry.group, entry.backend], seq)
             history.add(call)
             log.formed.add(entry.backend)
             log.used.add(entry.backend)
             timeouts[call] = entry.timeout
             if entry.is_open and not log.waits:
-                # Each dump is of its own moment, so no wait in it is known to be endless.
-                log.waits[0] = Wait(call, call.site, entry.timeout, other_threads=1)
+                wait_in(history, call, entry.timeout)
     _credit_lost_calls(history)
-    several = any(len(_attempts(dump)) > 1 for dump in dumps.values())
-    messages = any(entry.op in MESSAGE_OPS for own in entries.values() for entry in own)
-    return Record(
-        history, timeouts, [*found.problems, *_notes(dumps)], not (wrapped and (several or messages))
+    sources.read_files(
+        file for site in {id(c.site): c.site for c in timeouts}.values() for file in site.files
     )
+    several = any(len(_attempts(dump)) > 1 for dump in dumps.values())
+    has_p2p = any(entry.op in MESSAGE_OPS for own in entries.values() for entry in own)
+    problems: list[notes.Note] = [*map(notes.Unreadable, found.problems), *_notes(dumps)]
+    return Dumps(history, problems, not (wrapped and (several or has_p2p)), infer_waits(history, timeouts))
 
 
 def _attempts(dump: Dump) -> set[int]:
@@ -82,7 +84,7 @@ def _without_batches(entries: Iterable[Entry]) -> list[Entry]:
         last = kept[-1] if kept and kept[-1].creation == entry.creation else None
         if entry.op == _BATCH and last and last.op in MESSAGE_OPS:
             at = len(kept) - 1
-            while not entry.is_open and at >= 0 and _is_open_message(kept[at], entry.creation):
+            while not entry.is_open and at >= 0 and _is_open_p2p(kept[at], entry.creation):
                 kept[at], at = kept[at]._replace(is_open=False), at - 1
         elif last and last.sequence == entry.sequence and MESSAGE_OPS.isdisjoint((last.op, entry.op)):
             op = last.op if entry.op == _BATCH else entry.op
@@ -92,7 +94,7 @@ def _without_batches(entries: Iterable[Entry]) -> list[Entry]:
     return kept
 
 
-def _is_open_message(entry: Entry, creation: int) -> bool:
+def _is_open_p2p(entry: Entry, creation: int) -> bool:
     return entry.op in MESSAGE_OPS and entry.is_open and entry.creation == creation
 
 
@@ -136,37 +138,35 @@ def _numbering(entries: dict[int, list[Entry]], wrapped: set[int]) -> dict[int, 
     }
 
 
-def _call(rank: int, entry: Entry, group: Group, index: int) -> Call:
+def _call(rank: int, entry: Entry, group: Group, seq: int) -> Call:
     peer = group.members[entry.peer] if 0 <= entry.peer < len(group.members) else UNKNOWN
     operation = Operation(entry.op, group, entry.dtype, entry.itemsize, "", peer)
     state = State.ACCEPTED if entry.is_open else State.DONE
-    return Call(rank, operation, index, entry.elements, entry.site, time=entry.time, state=state)
+    return Call(rank, operation, seq, entry.elements, entry.site, time=entry.time, state=state)
 
 
 def _credit_lost_calls(history: History) -> None:
     """A rank whose calls on a group have all been overwritten did make those that its peers finished."""
-    for group, made in history.made.items():
-        silent = [rank for rank in history.present(group) if rank not in made and history.ranks[rank].wrapped]
+    for group, next_seq in history.next_seq.items():
+        silent = [
+            rank for rank in history.present(group) if rank not in next_seq and history.ranks[rank].wrapped
+        ]
         done = (
             i + 1
-            for i, calls in history.slots[group].items()
+            for i, calls in history.paired[group].items()
             for c in calls.values()
             if c.state == State.DONE
         )
-        made.update(dict.fromkeys(silent, max(done, default=0)) if silent else {})
+        if silent:
+            next_seq.update(dict.fromkeys(silent, max(done, default=0)))
 
 
-def _notes(dumps: dict[int, Dump]) -> list[str]:
-    notes = []
+def _notes(dumps: dict[int, Dump]) -> Iterator[notes.Note]:
     if wrapped := {rank: dump.lost for rank, dump in dumps.items() if dump.lost}:
-        notes.append(
-            f"the ring buffer of {name_ranks(wrapped)} wrapped and lost up to {max(wrapped.values()):,} calls, "
-            "so the ranks may have diverged earlier (TORCH_FR_BUFFER_SIZE sets its size)"
-        )
+        yield notes.DumpsWrapped(tuple(wrapped), max(wrapped.values()))
     if cut := [dump for dump in dumps.values() if dump.unread]:
-        notes.append(f"only the last {len(cut[0].entries):,} calls of each rank were read")
+        yield notes.DumpsReadInPart(len(cut[0].entries))
     if newer := next((dump.newer_version for dump in dumps.values() if dump.newer_version), None):
-        notes.append(f"the dumps have a newer format, {newer}; what it adds was passed over")
+        yield notes.DumpsAreNewer(newer)
     if bare := [rank for rank, dump in dumps.items() if dump.entries and not dump.has_frames]:
-        notes.append(f"there are no stacks for {name_ranks(bare)}, so no lines: only a pickled dump has them")
-    return notes
+        yield notes.DumpsLackStacks(tuple(bare))

@@ -47,7 +47,7 @@ class StartStore(NamedTuple):
     """Comes with a listening socket."""
 
 
-class Sweep(NamedTuple):
+class KillAll(NamedTuple):
     """Kill everything that was started, and whatever that started."""
 
 
@@ -60,7 +60,7 @@ class Exited(NamedTuple):
     code: int  # minus the signal, if one killed it
 
 
-class Swept(NamedTuple):
+class Killed(NamedTuple):
     survivors: tuple[int, ...]
 
 

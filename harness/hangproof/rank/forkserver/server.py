@@ -24,7 +24,7 @@ from hangproof.rank.startup import forked
 
 # A scheduler may send these to every process. The server must stay to clean up after the ranks.
 _SURVIVED = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
-_SWEEP_SECONDS = 10.0
+_KILL_SECONDS = 10.0
 
 
 def main(fd: int, modules: list[str]) -> NoReturn:
@@ -46,7 +46,7 @@ def main(fd: int, modules: list[str]) -> NoReturn:
     except Exception:
         traceback.print_exc()
     finally:
-        server.sweep(tell=False)
+        server.kill_all(report_exits=False)
         for folder in preloaded.temporary_folders:
             folder.cleanup()
         os._exit(0)
@@ -83,21 +83,19 @@ class Server:
         while True:
             for fd, _ in poller.poll():
                 if fd == self._woken:
-                    with contextlib.suppress(
-                        BlockingIOError
-                    ):  # a sweep in this same round may have emptied it
+                    with contextlib.suppress(BlockingIOError):  # `kill_all` may have emptied it
                         os.read(self._woken, 4096)
-                    self._reap(tell=True)
-                elif not self._obey(*protocol.receive(self._channel)):
+                    self._reap(report_exits=True)
+                elif not self._handle(*protocol.receive(self._channel)):
                     return
 
-    def sweep(self, tell: bool) -> tuple[int, ...]:
-        """Orphans become our children, so having no child means that nothing is left."""
-        deadline = time.monotonic() + _SWEEP_SECONDS
+    def kill_all(self, report_exits: bool) -> tuple[int, ...]:
+        """Kill every descendant, and return those that would not die. Orphans become our children."""
+        deadline = time.monotonic() + _KILL_SECONDS
         for pid in self._children:
             processes.send(pid, signal.SIGKILL)
         pause = 0.001
-        while self._reap(tell):
+        while self._reap(report_exits):
             left = processes.descendants()
             if time.monotonic() > deadline:
                 return tuple(left)
@@ -107,20 +105,20 @@ class Server:
                 os.read(self._woken, 4096)
         return ()
 
-    def _obey(self, message: object, fds: list[int]) -> bool:
+    def _handle(self, message: object, fds: list[int]) -> bool:
         if isinstance(message, protocol.StartRank):
             self._fork(lambda: self._become_rank(message, fds))
         elif isinstance(message, protocol.StartCommand):
             self._fork(lambda: _become_command(message, fds))
         elif isinstance(message, protocol.StartStore):
             self._fork(lambda: _host_store(fds[0]))
-        elif isinstance(message, protocol.Sweep):
-            protocol.send(self._channel, protocol.Swept(self.sweep(tell=True)))
+        elif isinstance(message, protocol.KillAll):
+            protocol.send(self._channel, protocol.Killed(self.kill_all(report_exits=True)))
         for fd in fds:
             os.close(fd)
         return message is not None
 
-    def _reap(self, tell: bool) -> bool:
+    def _reap(self, report_exits: bool) -> bool:
         """Return whether any child is left."""
         while True:
             try:
@@ -129,7 +127,7 @@ class Server:
                 return False
             if pid == 0:
                 return True
-            if tell and pid in self._children:
+            if report_exits and pid in self._children:
                 protocol.send(self._channel, protocol.Exited(pid, os.waitstatus_to_exitcode(status)))
             self._children.discard(pid)
 
@@ -162,7 +160,7 @@ class Server:
         os.close(self._wake)
 
     def _become_rank(self, request: protocol.StartRank, streams: list[int]) -> None:
-        _settle_in(streams, request.cwd)
+        _set_streams_and_folder(streams, request.cwd)
         if request.spawn:
             fd = protocol.in_memory_file(request.assignment)
             os.set_inheritable(fd, True)
@@ -173,7 +171,7 @@ class Server:
         forked.run(request.assignment)
 
 
-def _settle_in(streams: list[int], cwd: str) -> None:
+def _set_streams_and_folder(streams: list[int], cwd: str) -> None:
     for target, stream in enumerate(streams):
         os.dup2(stream, target)
         os.close(stream)
@@ -181,7 +179,7 @@ def _settle_in(streams: list[int], cwd: str) -> None:
 
 
 def _become_command(request: protocol.StartCommand, streams: list[int]) -> None:
-    _settle_in(streams, request.cwd)
+    _set_streams_and_folder(streams, request.cwd)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -205,7 +203,8 @@ def _host_store(listener: int) -> None:
     arguments = (host, port, None, True, timedelta(seconds=300), False)
     try:
         store = TCPStore(*arguments, master_listen_fd=listener)
-    except RuntimeError:  # older releases take a socket only for their first kind of server
+    except RuntimeError:
+        # torch 2.6 takes a socket only without libuv. Remove this when the oldest supported torch takes it.
         store = TCPStore(*arguments, master_listen_fd=listener, use_libuv=False)
     while store:
         signal.pause()

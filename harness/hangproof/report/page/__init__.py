@@ -13,27 +13,27 @@ from hangproof.report.page import answer, outputs, waits
 from hangproof.report.page.markup import Element, clip, facts, section, serialise, tag, verbatim
 from hangproof.report.page.stacks import Stacks
 from hangproof.report.page.timeline import Timeline
-from hangproof.report.scene import Scene
-from hangproof.report.text import shortened
+from hangproof.report.page_model import PageModel
+from hangproof.report.phrases import shortened
 from hangproof.runs.folder import PAGE_MARK, RunFolder
-from hangproof.runs.metadata import Description
+from hangproof.runs.metadata import RunMetadata
 
 _LONGEST_COMMAND = 20_000
 _MOST_FACTS = 40
 
 
-def render(scene: Scene, verdict: Verdict, described: Description, nodes: Sequence[RunFolder]) -> str:
+def render(model: PageModel, verdict: Verdict, described: RunMetadata, nodes: Sequence[RunFolder]) -> str:
     # Where the code is not below the working folder, only the first line gets its whole path.
     outside = [site.file for site in verdict.sites[:1] if shortened(site.file, described.cwd) == site.file]
-    stacks = Stacks(scene, os.path.dirname(outside[0]) if outside else described.cwd)
-    pictures = [part for part in (waits.render(scene), stacks.merged()) if part is not None]
+    stacks = Stacks(model, os.path.dirname(outside[0]) if outside else described.cwd)
+    pictures = [part for part in (waits.render(model), stacks.merged()) if part is not None]
     main = tag(
         f"main.{verdict.outcome}",
         answer.header(verdict, described.test),
-        answer.render(scene, stacks, described.cwd),
-        Timeline(scene, stacks).render(),
+        answer.render(model, stacks, described.cwd),
+        Timeline(model, stacks).render(),
         tag("div.pair", pictures) if pictures else None,
-        outputs.render(scene, nodes),
+        outputs.render(model, nodes),
         _setting(described),
     )
     style, script = ((Path(__file__).parent / name).read_text("utf-8") for name in ("page.css", "page.js"))
@@ -49,7 +49,7 @@ def render(scene: Scene, verdict: Verdict, described: Description, nodes: Sequen
     )
 
 
-def _setting(described: Description) -> Element | None:
+def _setting(described: RunMetadata) -> Element | None:
     tables = {"Versions": described.versions, "Environment": described.environment}
     parts: list[Element] = []
     if described.replay:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
-from hangproof.model.diagnosis import Place
+from hangproof.model.findings import Place
 from hangproof.model.verdict import Verdict
 from hangproof.model.wording import count_of, name_ranks
+from hangproof.report.causes import words_of
+from hangproof.report.notes import describe
 from hangproof.report.page.markup import Child, Element, clip, tag
 from hangproof.report.page.stacks import Stacks
-from hangproof.report.scene import LINES_AFTER, LINES_BEFORE, Scene
-from hangproof.report.text import certainty, name_injection, shortened
+from hangproof.report.page_model import LINES_AFTER, LINES_BEFORE, PageModel
+from hangproof.report.phrases import certainty, name_injection, shortened
 
 _MOST_NOTES = 40
 
@@ -36,22 +38,23 @@ def header(verdict: Verdict, test: str) -> Element:
     )
 
 
-def render(scene: Scene, stacks: Stacks, cwd: str) -> Element | None:
-    diagnosis = scene.diagnosis
-    evidence: list[Element] = [_excerpt(scene, place, cwd) for place in diagnosis.places[:1]]
-    if raised := diagnosis.raised:
+def render(model: PageModel, stacks: Stacks, cwd: str) -> Element | None:
+    finding = model.finding
+    _, fix, explanation = words_of(finding)
+    evidence: list[Element] = [_excerpt(model, place, cwd) for place in finding.places[:1]]
+    if raised := finding.raised:
         message = f"{raised.type}: {raised.message}".removesuffix(": ")
         evidence.append(tag("div.card.raised", tag("pre", message), stacks.of(raised.stack)))
-    notes = [name_injection(injection, stacks.cwd) for injection in diagnosis.injections]
-    notes += [f"{_sentence(note)}." for note in diagnosis.notes]
-    culprits = "Culprits" if diagnosis.culprits[1:] else "Culprit"
+    notes = [name_injection(injection, stacks.cwd) for injection in finding.injections]
+    notes += [f"{_sentence(describe(note))}." for note in finding.notes]
+    culprits = "Culprits" if finding.culprits[1:] else "Culprit"
     advice: list[Element] = [
         tag(f"div.{style}", tag("h2", title), content)
         for style, title, content, given in (
-            ("fix", "Fix", tag("p", _sentence(diagnosis.fix)), diagnosis.fix),
-            ("why", "Why", tag("p", diagnosis.explanation), diagnosis.explanation),
-            ("why", culprits, tag("p", _sentence(name_ranks(diagnosis.culprits))), diagnosis.culprits),
-            ("why", "See also", _see_also(scene, stacks.cwd), diagnosis.places[1:]),
+            ("fix", "Fix", tag("p", _sentence(fix)), fix),
+            ("why", "Why", tag("p", explanation), explanation),
+            ("why", culprits, tag("p", _sentence(name_ranks(finding.culprits))), finding.culprits),
+            ("why", "See also", _see_also(model, stacks.cwd), finding.places[1:]),
         )
         if given
     ]
@@ -61,9 +64,9 @@ def render(scene: Scene, stacks: Stacks, cwd: str) -> Element | None:
     return tag("section", columns, id="answer", aria_label="The answer") if columns else None
 
 
-def _excerpt(scene: Scene, place: Place, cwd: str) -> Element:
+def _excerpt(model: PageModel, place: Place, cwd: str) -> Element:
     file, line = place.frame.file, place.frame.line
-    texts = {n: scene.sources.text(file, n) for n in range(line - LINES_BEFORE, line + LINES_AFTER + 1)}
+    texts = {n: model.sources.text(file, n) for n in range(line - LINES_BEFORE, line + LINES_AFTER + 1)}
     known = {number: text for number, text in texts.items() if text is not None}
     filled = [number for number, text in known.items() if text.strip()]
     known = {number: text for number, text in known.items() if filled and filled[0] <= number <= filled[-1]}
@@ -83,12 +86,12 @@ def _excerpt(scene: Scene, place: Place, cwd: str) -> Element:
     )
 
 
-def _see_also(scene: Scene, cwd: str) -> Element:
+def _see_also(model: PageModel, cwd: str) -> Element:
     def item(place: Place) -> Element:
-        text = (scene.sources.text(place.frame.file, place.frame.line) or "").strip()
+        text = (model.sources.text(place.frame.file, place.frame.line) or "").strip()
         return tag("li", _name(place, cwd), tag("code.line", clip(text, 200)) if text else None)
 
-    return tag("ul.places", map(item, scene.diagnosis.places[1:]))
+    return tag("ul.places", map(item, model.finding.places[1:]))
 
 
 def _name(place: Place, cwd: str) -> Iterator[Child]:

@@ -6,7 +6,7 @@ import xml.etree.ElementTree as ET
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from hangproof.report.text import without_controls
+from hangproof.report.escaping import without_controls
 
 Element = ET.Element
 Child: TypeAlias = str | Element | Iterable["Child"] | None

@@ -6,10 +6,10 @@ import html
 from collections.abc import Sequence
 from pathlib import Path
 
+from hangproof.report.escaping import as_last_seen, without_controls
 from hangproof.report.page.markup import Element, clip, section, tag, verbatim
 from hangproof.report.page.phrases import some_ranks
-from hangproof.report.scene import Scene
-from hangproof.report.text import as_last_seen, without_controls
+from hangproof.report.page_model import PageModel
 from hangproof.runs.folder import RunFolder
 
 _TOTAL_BYTES = 1_000_000
@@ -19,9 +19,9 @@ _FAVOURED = 4  # culprits whose output is not cut to make room for the rest
 _STREAMS = ("stdout", "stderr")
 
 
-def render(scene: Scene, nodes: Sequence[RunFolder]) -> Element:
-    culprits = scene.diagnosis.culprits[:_FAVOURED]
-    ranks = [None, *sorted(scene.ranks, key=lambda rank: rank not in culprits)[:_MOST_OUTPUTS]]
+def render(model: PageModel, nodes: Sequence[RunFolder]) -> Element:
+    culprits = model.finding.culprits[:_FAVOURED]
+    ranks = [None, *sorted(model.ranks, key=lambda rank: rank not in culprits)[:_MOST_OUTPUTS]]
     files = {
         rank: [
             (stream, file)
@@ -44,7 +44,7 @@ def render(scene: Scene, nodes: Sequence[RunFolder]) -> Element:
     shown = [_entry(writers, texts, len(alike) <= 2) for texts, writers in alike.items()]
     if len(shown) > 8:
         shown[6:] = [tag("details", tag("summary", f"{len(shown) - 6:,} more"), tag("div", shown[6:]))]
-    if unshown := len(scene.ranks) + 1 - len(ranks):
+    if unshown := len(model.ranks) + 1 - len(ranks):
         shown.append(tag("p.quiet", f"The output of {unshown:,} more ranks is only in the run folder."))
     return section("output", "Output", tag("div.card", shown))
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Iterable
 
-from hangproof import frameworks
-from hangproof.model.frames import Stack, innermost_user_frame
-from hangproof.model.history import Call, RankLog
+from hangproof.model.history import RankLog
 from hangproof.model.wording import name_ranks, name_signal
 from hangproof.report.page.markup import clip
-from hangproof.report.scene import Scene
+from hangproof.report.page_model import PageModel
+from hangproof.report.phrases import line_of, place_of
 
 _LONGEST_LABEL = 24
 
@@ -23,34 +20,19 @@ def some_ranks(ranks: Iterable[int]) -> str:
     return name if len(name) <= _LONGEST_LABEL else f"{len(listed):,} ranks"
 
 
-def line_of(stack: Stack) -> str:
-    frame = innermost_user_frame(stack)
-    return f"{os.path.basename(frame.file)}:{frame.line}" if frame else ""
-
-
-def place_of(call: Call) -> str:
-    return _place_of(call.site.stack)
-
-
-@functools.lru_cache(maxsize=256)
-def _place_of(stack: Stack) -> str:
-    return frameworks.own_doing(stack) or line_of(stack)
-
-
 def within(place: str, longest: int) -> str:
     """A long file name gives way to its line number."""
     name, colon, line = place.rpartition(":")
     return clip(name, longest - len(line) - 1) + colon + line if line.isdecimal() else clip(place, longest)
 
 
-def state_of(scene: Scene, log: RankLog) -> tuple[str, str]:
+def state_of(model: PageModel, log: RankLog) -> tuple[str, str]:
     """What the rank was doing at the verdict, and where."""
     if log.absent:
         return "no record", ""
-    if pending := scene.pending.get(log.rank):
-        return f"{'gave up' if log.failure or log.gone else 'waiting'} in {pending.call.op}", place_of(
-            pending.call
-        )
+    if pending := model.pending.get(log.rank):
+        state = "gave up" if log.failure or log.gone else "waiting"
+        return f"{state} in {pending.call.op}", place_of(pending.call.site.stack)
     if log.failure and log.failure.type != "SystemExit":
         return f"raised {log.failure.type}", line_of(log.failure.stack)
     if log.gone and (log.exit_code or 0) < 0:

@@ -11,8 +11,8 @@ from hangproof.model.history import CallSite, RankLog
 from hangproof.model.wording import count_of, name_ranks
 from hangproof.report.page.markup import Budget, Child, Element, clip, section, tag
 from hangproof.report.page.phrases import some_ranks
-from hangproof.report.scene import Scene
-from hangproof.report.text import shortened
+from hangproof.report.page_model import PageModel
+from hangproof.report.phrases import shortened
 
 _MERGED_BYTES = 600_000
 _MOST_FRAMES = 120
@@ -27,8 +27,8 @@ class _Path(NamedTuple):
 
 
 class Stacks:
-    def __init__(self, scene: Scene, cwd: str) -> None:
-        self._scene, self.cwd = scene, cwd
+    def __init__(self, model: PageModel, cwd: str) -> None:
+        self._model, self.cwd = model, cwd
 
     def of(self, stack: Stack) -> Element:
         return tag("ol.stack", map(self._step, _steps(stack)))
@@ -44,20 +44,20 @@ class Stacks:
 
     def merged(self) -> Element | None:
         kinds: dict[str, dict[Stack, list[int]]] = {}
-        for log in self._scene.ranks.values():
+        for log in self._model.ranks.values():
             for title, stack in dict.fromkeys(self._stacks_of(log)):
                 kinds.setdefault(title, {}).setdefault(stack, []).append(log.rank)
         parts: list[Child] = []
         budget = Budget(_MERGED_BYTES)
         for title, stacks in sorted(kinds.items(), key=lambda kind: kind[0] in _THREADS.values()):
             parts += [tag("h3", title) if title else None, *self._within(budget, stacks)]
-        for stack in list(dict.fromkeys(self._scene.bystanders))[:_MOST_STACKS]:
+        for stack in list(dict.fromkeys(self._model.other_stacks))[:_MOST_STACKS]:
             if budget.admits(shown := self.of(stack)):
                 parts += [tag("h3", "A process that is no rank"), shown]
         return section("stacks", "Stacks", tag("div.card", parts)) if parts else None
 
     def _stacks_of(self, log: RankLog) -> Iterator[tuple[str, Stack]]:
-        pending = self._scene.pending.get(log.rank)
+        pending = self._model.pending.get(log.rank)
         last = pending.call if pending else log.calls[-1] if log.calls else None
         if log.main_stack:
             yield "", log.main_stack
@@ -70,7 +70,7 @@ class Stacks:
                 yield _THREADS[thread], stack
 
     def _within(self, budget: Budget, stacks: dict[Stack, list[int]]) -> Iterator[Element]:
-        culprits = set(self._scene.diagnosis.culprits)
+        culprits = set(self._model.finding.culprits)
         paths = [_Path(_steps(stack), ranks) for stack, ranks in stacks.items()]
         paths.sort(
             key=lambda path: (len(path.ranks) == 1 and culprits.isdisjoint(path.ranks), -len(path.ranks))
@@ -91,7 +91,7 @@ class Stacks:
             shared.append(self._step(paths[0].steps[depth]))
             depth += 1
         ranks = {rank for path in paths for rank in path.ranks}
-        is_culprit = ranks <= set(self._scene.diagnosis.culprits)
+        is_culprit = ranks <= set(self._model.finding.culprits)
         return tag(
             "div.branch",
             tag("p.who", some_ranks(ranks), tag("em", "culprit") if is_culprit else None),
@@ -102,7 +102,7 @@ class Stacks:
     def _step(self, frames: Stack) -> Element:
         last = frames[-1]
         if not last.library:
-            text = (self._scene.sources.text(last.file, last.line) or "").strip()
+            text = (self._model.sources.text(last.file, last.line) or "").strip()
             return tag("li", self._name(last), tag("code", clip(text, 200)) if text else None)
         libraries = clip(", ".join(dict.fromkeys(frame.library for frame in frames)), 80)
         summary = f"{count_of(len(frames), 'frame')} of {libraries}, ending in {clip(last.function, 60)}"

@@ -1,4 +1,4 @@
-"""The timeline: a table with a row for each lane, and what a click on a call shows."""
+"""The timeline: a table with a row for each row, and what a click on a call shows."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN
 from hangproof.model.wording import count_of, name_ranks
 from hangproof.report.page import folding
 from hangproof.report.page.folding import Block, Run
-from hangproof.report.page.lanes import Event, Lane, columns_of, lanes_of
 from hangproof.report.page.markup import Budget, Child, Element, clip, section, tag
-from hangproof.report.page.phrases import line_of, place_of, some_ranks, within
+from hangproof.report.page.phrases import some_ranks, within
+from hangproof.report.page.rows import Event, Row, columns_of, rows_of
 from hangproof.report.page.stacks import Stacks
-from hangproof.report.scene import Scene
+from hangproof.report.page_model import PageModel
+from hangproof.report.phrases import line_of, place_of
 
 _MOST_CELLS = 900
 _MOST_COLUMNS = 240
@@ -26,14 +27,14 @@ _DIVERGES, _WAITS, _FAULT = "≠", "‖", "↯"
 
 
 class Timeline:
-    def __init__(self, scene: Scene, stacks: Stacks) -> None:
-        self._scene, self._stacks = scene, stacks
-        self._lanes, self._rest = lanes_of(scene)
-        self._columns = columns_of(self._lanes)
+    def __init__(self, model: PageModel, stacks: Stacks) -> None:
+        self._model, self._stacks = model, stacks
+        self._rows, self._rest = rows_of(model)
+        self._columns = columns_of(self._rows)
         self._kinds = [tuple(event and event.kind for event in column) for column in self._columns]
-        most = min(_MOST_CELLS // max(len(self._lanes), 1), _MOST_COLUMNS)
+        most = min(_MOST_CELLS // max(len(self._rows), 1), _MOST_COLUMNS)
         self._blocks = folding.shorten(folding.fold(self._kinds), self._is_marked, most)
-        self._details: list[tuple[Element, Event, Lane, int]] = []
+        self._details: list[tuple[Element, Event, Row, int]] = []
 
     def render(self) -> Element:
         if not self._columns:
@@ -45,9 +46,9 @@ class Timeline:
                 self._cycles(),
                 tag("tr", tag("td.lane"), map(self._heading, self._blocks), tag("th.end", "at the end")),
             ),
-            tag("tbody", (self._row(number, lane) for number, lane in enumerate(self._lanes))),
+            tag("tbody", (self._row(number, row) for number, row in enumerate(self._rows))),
         )
-        others = [rank for lane in self._rest for rank in lane.ranks]
+        others = [rank for row in self._rest for rank in row.ranks]
         unshown = f"Not shown: {name_ranks(others)}, on {count_of(len(self._rest), 'other path')}."
         return section(
             "timeline",
@@ -87,36 +88,36 @@ class Timeline:
         if block.times > 1:
             return _bracket(block.times, len(block.runs), block.is_whole)
         calls = (e.what for e in self._columns[first.start] if e and isinstance(e.what, Call))
-        call = next((call for call in calls if call.takes_slot and call.op not in FORMING_OPS), None)
+        call = next((call for call in calls if call.is_collective and call.op not in FORMING_OPS), None)
         text = ""
         if call:
-            whole = len(call.group.members) == len(self._scene.ranks) and call.group.name == "0"
-            text = f"{call.index + 1}" + (f"-{call.index + first.times}" if first.times > 1 else "")
+            whole = len(call.group.members) == len(self._model.ranks) and call.group.name == "0"
+            text = f"{call.seq + 1}" + (f"-{call.seq + first.times}" if first.times > 1 else "")
             text += "" if whole else f" of group {clip(call.group.name, 8)}"
         if self._diverges(first):
             return tag("th.split", f"{text}{': ' * bool(text)}first divergence", scope="col")
         return tag("th", text, scope="col")
 
-    def _row(self, number: int, lane: Lane) -> Element:
-        count, label = f"{len(lane.ranks):,} ranks", some_ranks(lane.ranks)
-        size = name_ranks(lane.ranks, most=3) if label == count else count * (len(lane.ranks) > 3)
+    def _row(self, number: int, row: Row) -> Element:
+        count, label = f"{len(row.ranks):,} ranks", some_ranks(row.ranks)
+        size = name_ranks(row.ranks, most=3) if label == count else count * (len(row.ranks) > 3)
         name = tag(
             "th.lane",
             tag("span", label),
             tag("small", size) if size else None,
-            tag("em", "culprit") if lane.is_culprit else None,
+            tag("em", "culprit") if row.is_culprit else None,
             scope="row",
         )
-        state, where = lane.state
+        state, where = row.state
         end = tag("td.end", tag("span", clip(state, 60)), tag("small", within(where, 40)))
         return tag(
-            f"tr.{'blamed' * lane.is_culprit}",
+            f"tr.{'blamed' * row.is_culprit}",
             name,
-            (self._cells(number, lane, block) for block in self._blocks),
+            (self._cells(number, row, block) for block in self._blocks),
             end,
         )
 
-    def _cells(self, number: int, lane: Lane, block: Block) -> Iterator[Element]:
+    def _cells(self, number: int, row: Row, block: Block) -> Iterator[Element]:
         if not block.runs:
             skipped = sum(self._columns[at][number] is not None for at in block.span)
             yield tag("td.gap", f"{skipped:,} more")
@@ -125,13 +126,13 @@ class Timeline:
             event = self._columns[run.start][number]
             style = f"td.{'split' * self._diverges(run)}"
             if event is None:
-                slots = [call.group.members for call in self._scene.diverged.values()]
-                missed = self._diverges(run) and lane.ranks[0] in slots[0] and lane.state[0] != "no record"
+                groups = [call.group.members for call in self._model.diverged.values()]
+                missed = self._diverges(run) and row.ranks[0] in groups[0] and row.state[0] != "no record"
                 yield tag(style, tag("span.missed", "not called") if missed else None)
                 continue
             kinds = set(self._kinds[run.start])
             button = self._button(event, run, plain=len(kinds) == 1 and not event.is_marked)
-            self._details.append((button, event, lane, run.times * block.times * rounds))
+            self._details.append((button, event, row, run.times * block.times * rounds))
             yield tag(style, button)
 
     def _button(self, event: Event, run: Run, plain: bool) -> Element:
@@ -147,27 +148,27 @@ class Timeline:
             tag("i", f" {_TIMES}{run.times:,}") if run.times > 1 else None,
         ]
         style = f"button.{'diverges' * event.diverges}.{'waits' * event.waits}.{'plain' * plain}"
-        place = within(place_of(what), 20 if plain else 34)
+        place = within(place_of(what.site.stack), 20 if plain else 34)
         place += f", after {what.forwards} forward passes" * (event.diverges and what.forwards > 1)
         return tag(style, tag("span", parts), tag("small", place))
 
     def _spec(self, firing: Firing) -> str:
-        injections = self._scene.diagnosis.injections
-        return injections[firing.number].spec if 0 <= firing.number < len(injections) else "fault"
+        injections = self._model.finding.injections
+        return injections[firing.number].fault.spec if 0 <= firing.number < len(injections) else "fault"
 
     def _templates(self) -> Iterator[Element]:
         """Marked calls come first, so that only others can be left without details."""
         stack_bytes, detail_bytes = Budget(_STACK_BYTES), Budget(_DETAIL_BYTES)
         stacks: dict[CallSite, int | None] = {}
         ordered = sorted(self._details, key=lambda detail: detail[1].is_marked)[::-1]
-        for number, (button, event, lane, times) in enumerate(ordered):
+        for number, (button, event, row, times) in enumerate(ordered):
             site = event.what.site
             if site not in stacks:
                 stack = tag("template", self._stacks.of_site(site), id=f"stack-{number}")
                 stacks[site] = number if stack_bytes.admits(stack) else None
                 yield from [stack] if stacks[site] is not None else []
-            pairs = [(name, clip(value, 300)) for name, value in self._facts(event, lane, times) if value]
-            title = f"{self._title(event.what)} on {some_ranks(lane.ranks)}"
+            pairs = [(name, clip(value, 300)) for name, value in self._facts(event, row, times) if value]
+            title = f"{self._title(event.what)} on {some_ranks(row.ranks)}"
             detail = tag("template", id=f"call-{number}", data_stack=stacks[site])
             detail.text = json.dumps([clip(title, 200), pairs], ensure_ascii=False, separators=(",", ":"))
             if detail_bytes.admits(detail):
@@ -177,32 +178,32 @@ class Timeline:
     def _title(self, what: Call | Firing) -> str:
         return f"Injected {self._spec(what)}" if isinstance(what, Firing) else what.op
 
-    def _facts(self, event: Event, lane: Lane, times: int) -> Iterator[tuple[str, str]]:
+    def _facts(self, event: Event, row: Row, times: int) -> Iterator[tuple[str, str]]:
         what = event.what
         if isinstance(what, Call):
             yield from _arguments(what)
-            pending = self._scene.pending.get(what.rank)
+            pending = self._model.pending.get(what.rank)
             if pending and pending.call is what and pending.awaited:
                 yield "waits for", name_ranks(pending.awaited)
         yield "steps done", str(what.step or "")
         yield "epoch", "" if what.epoch == UNKNOWN else str(what.epoch)
-        shown = [f"the first of {times:,}"] * (times > 1) + [f"on rank {what.rank}"] * (len(lane.ranks) > 1)
+        shown = [f"the first of {times:,}"] * (times > 1) + [f"on rank {what.rank}"] * (len(row.ranks) > 1)
         yield "shown", ", ".join(shown)
-        if name_ranks(lane.ranks) != some_ranks(lane.ranks):
-            yield "lane", name_ranks(lane.ranks)
+        if name_ranks(row.ranks) != some_ranks(row.ranks):
+            yield "lane", name_ranks(row.ranks)
 
 
 def _arguments(call: Call) -> Iterator[tuple[str, str]]:
     operation, group = call.operation, call.group
     is_message, is_forming = call.op in MESSAGE_OPS, call.op in FORMING_OPS
-    yield "collective", str(call.index + 1) if call.takes_slot and not is_forming else ""
+    yield "collective", str(call.seq + 1) if call.is_collective and not is_forming else ""
     yield "group", f"{group.name} ({name_ranks(group.members)})" if group.members else ""
     yield "backend", group.backend
     yield "elements", "" if call.count == UNKNOWN or is_forming else f"{call.own_count:,}"
     yield "dtype", operation.dtype
     yield "reduce op", operation.reduce_op
     yield "peer" if is_message else "root", "" if operation.peer == UNKNOWN else f"rank {operation.peer}"
-    yield "tag", str(call.index) if is_message else ""
+    yield "tag", str(call.seq) if is_message else ""
     yield "forward passes", str(call.forwards or "")
     yield "label", call.site.label
     yield "thread", "not the main one" if call.thread else ""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hangproof.model.wording import name_ranks
 from hangproof.report.page.markup import Element, clip, section, tag
 from hangproof.report.page.phrases import some_ranks, state_of, within
-from hangproof.report.scene import Scene
+from hangproof.report.page_model import PageModel
 
 _MOST_BOXES = 7
 _WIDTH, _HEIGHT, _GAP, _MARGIN = 320, 66, 50, 90
@@ -20,10 +20,10 @@ class _Box(NamedTuple):
     awaited: frozenset[int]
 
 
-def render(scene: Scene) -> Element | None:
-    if not scene.pending:
+def render(model: PageModel) -> Element | None:
+    if not model.pending:
         return None
-    boxes = _boxes(scene)
+    boxes = _boxes(model)
     shown, unshown = sorted(boxes[:_MOST_BOXES], key=lambda box: box.ranks), boxes[_MOST_BOXES:]
     edges = [
         (i, j)
@@ -52,15 +52,15 @@ def render(scene: Scene) -> Element | None:
     return section("waits", "Who waits for whom", tag("figure.card", picture, caption))
 
 
-def _boxes(scene: Scene) -> list[_Box]:
+def _boxes(model: PageModel) -> list[_Box]:
     """The most telling first: the culprits, those whom others wait for, and then the largest."""
-    culprits = set(scene.diagnosis.culprits)
+    culprits = set(model.finding.culprits)
     alike: dict[tuple[tuple[str, str], bool], list[int]] = {}
-    for rank, log in scene.ranks.items():
-        alike.setdefault((state_of(scene, log), rank in culprits), []).append(rank)
+    for rank, log in model.ranks.items():
+        alike.setdefault((state_of(model, log), rank in culprits), []).append(rank)
     boxes = []
     for (state, is_culprit), ranks in alike.items():
-        awaited = {scene.pending[rank].awaited for rank in ranks if rank in scene.pending}
+        awaited = {model.pending[rank].awaited for rank in ranks if rank in model.pending}
         boxes.append(_Box(ranks, state, is_culprit, frozenset().union(*awaited)))
     wanted = frozenset().union(*(box.awaited for box in boxes))
     largest = max(boxes, key=lambda box: len(box.ranks))

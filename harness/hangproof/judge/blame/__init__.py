@@ -1,0 +1,1 @@
+"""From the place where ranks stopped, back to the ranks and the line that left the common path."""

@@ -1,0 +1,83 @@
+"""Ranks that did the same thing at a divergence, and what they had done before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+
+from hangproof import frameworks
+from hangproof.model.causes import DivergenceCause
+from hangproof.model.frames import Stack
+from hangproof.model.history import Call, History
+from hangproof.model.operations import STORE_WAIT, Raised
+from hangproof.model.source import Sources
+
+
+@dataclass(frozen=True)
+class RankSet:
+    history: History
+    ranks: tuple[int, ...]
+    rank: int  # the one that stands for them
+    call: Call | None  # None if they left without another call
+    detour: int | None = None  # calls that they made before the one that the other set made here
+
+    @property
+    def sources(self) -> Sources:
+        return self.history.sources
+
+    @property
+    def stack(self) -> Stack:
+        return self.call.site.stack if self.call else ()
+
+    @property
+    def forwards(self) -> int:
+        """DDP forward passes since their previous call."""
+        return self.call.forwards if self.call else self.history.ranks[self.rank].forwards
+
+    @cached_property
+    def earlier(self) -> list[Call]:
+        """The calls that the same thread made before."""
+        calls = takewhile(lambda call: call is not self.call, self.history.ranks[self.rank].calls)
+        thread = self.call.thread if self.call else 0
+        return [call for call in calls if call.thread == thread and call.op != STORE_WAIT]
+
+    @property
+    def previous(self) -> Stack:
+        """The stack of their previous call."""
+        return self.earlier[-1].site.stack if self.earlier else ()
+
+    @property
+    def exception(self) -> Raised | None:
+        """One of their own that was in flight during the call."""
+        raised = self.call.handling if self.call else None
+        is_own = raised and raised.type != "GeneratorExit" and not frameworks.is_symptom(raised)
+        return raised if is_own else None
+
+    def has_made(self, call: Call) -> bool:
+        return any(earlier.site.identity == call.site.identity for earlier in self.earlier)
+
+    def always_went_on_to(self, call: Call | None) -> bool:
+        """Whether, each earlier time that the ranks were here, that call came next."""
+        sites = [earlier.site.identity for earlier in self.earlier]
+        repeats = [0] * len(sites)
+        for i in range(1, len(sites)):
+            repeats[i] = repeats[i - 1] + 1 if sites[i] == sites[i - 1] else 0
+        here = [i for i in range(len(sites) - 1) if sites[i] == sites[-1]]
+        exactly = [i for i in here if repeats[i] == repeats[-1]]
+        return call is not None and {sites[i + 1] for i in exactly or here} == {call.site.identity}
+
+
+@dataclass(frozen=True)
+class Blame:
+    """The cause of a divergence, and the ranks that left the common path."""
+
+    cause: DivergenceCause
+    culprits: tuple[int, ...]
+    callers: RankSet  # the set whose call is unmatched, where that can be told
+    others: RankSet
+    swallowed: Raised | None = None  # what the others caught, and so skipped the call
+
+
+def both(one: RankSet, other: RankSet) -> tuple[int, ...]:
+    return tuple(sorted({*one.ranks, *other.ranks}))

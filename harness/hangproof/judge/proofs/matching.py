@@ -1,0 +1,99 @@
+"""Whether the calls that share a sequence number can match."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from hangproof.model.history import Call, Difference, History, MatchedPrefix, State
+from hangproof.model.operations import UNKNOWN, Group
+
+_BYTE_TYPES = ("uint8", "int8")
+
+
+class Mismatch(NamedTuple):
+    one: Call
+    other: Call
+    what: Difference
+
+    @property
+    def blocks(self) -> bool:
+        """Whether the calls wait for each other for ever. The other kinds abort or return wrong data."""
+        return self.what in ("operation", "root")
+
+
+def mismatches(history: History) -> list[Mismatch]:
+    """The first mismatch of each group, oldest first."""
+    found = (scan(history, group)[1] for group in history.paired)
+    return sorted(filter(None, found), key=lambda mismatch: mismatch.one.time)
+
+
+def leads_to_deadlock(history: History, mismatch: Mismatch) -> bool:
+    """Whether these calls, or later ones on their group, will wait for each other for ever."""
+    group = mismatch.one.group
+    later = (mismatch_at(history, group, seq) for seq in history.paired[group] if seq >= mismatch.one.seq)
+    return any(found and found.blocks for found in later)
+
+
+def scan(history: History, group: Group) -> tuple[MatchedPrefix, Mismatch | None]:
+    """Check a group's calls, from those already known to match. Return how far they match, and what ends that."""
+    paired = history.paired[group]
+    members = [rank for rank in history.present(group) if not history.ranks[rank].gap]
+    known = history.matched.get(group)
+    seq = known.seq if known and known.members == members else min(paired, default=0)
+    if any(history.ranks[rank].wrapped for rank in members):
+        oldest = (min((n for n, calls in paired.items() if rank in calls), default=0) for rank in members)
+        seq = max(seq, *oldest)
+    matched, everyone = seq, set(members)
+    while len(calls := paired.get(seq, {})) >= min(2, len(members) or 1):
+        if _are_identical(calls.values()):
+            is_final = calls.keys() >= everyone
+        elif mismatch := mismatch_at(history, group, seq):
+            return MatchedPrefix(members, matched), mismatch
+        else:
+            is_final = all(rank in calls and _is_settled(history, calls[rank]) for rank in members)
+        if is_final and matched == seq:
+            matched += 1
+        seq += 1
+    return MatchedPrefix(members, matched), None
+
+
+def mismatch_at(history: History, group: Group, seq: int) -> Mismatch | None:
+    """Two calls with this sequence number that cannot match; if there is a choice, two that block."""
+    calls = [call for _, call in sorted(history.calls_at(group, seq).items()) if _is_settled(history, call)]
+    sized = max(calls, key=lambda call: call.count != UNKNOWN, default=None)
+    found = [Mismatch(sized, call, what) for call in calls if sized and (what := difference(sized, call))]
+    return max(found, key=lambda mismatch: mismatch.blocks, default=None)
+
+
+def difference(one: Call, other: Call) -> Difference | None:
+    """What stops two calls from matching. Shapes may differ: only the number of elements counts."""
+    a, b = one.operation, other.operation
+    if a.op != b.op:
+        return "operation"
+    if a.peer != b.peer:
+        return "root"
+    if a.dtype != b.dtype:
+        copies_bytes = "reduce" not in a.op
+        if not (copies_bytes and (a.dtype in _BYTE_TYPES or b.dtype in _BYTE_TYPES)):
+            return "dtype"
+    if UNKNOWN not in (one.count, other.count) and one.count * a.itemsize != other.count * b.itemsize:
+        return "size"
+    return "reduce op" if a.reduce_op and b.reduce_op and a.reduce_op != b.reduce_op else None
+
+
+def _is_settled(history: History, call: Call) -> bool:
+    """Whether torch can no longer reject the call, which would give its sequence number to the next one."""
+    log = history.ranks[call.rank]
+    if call.state != State.CALLED or log.gone:
+        return True
+    if call.group.queues and call.op != "barrier":  # it only waits for its group to connect
+        return False
+    return any(wait.call is call and wait.is_blocking for wait in log.waits.values())  # as barriers may
+
+
+def _are_identical(calls: Collection[Call]) -> bool:
+    """A quick test that most calls pass: torch has accepted them all, and their arguments are the same."""
+    first, called = next(iter(calls)), State.CALLED
+    operation, count = first.operation, first.count
+    return not [c for c in calls if c.operation is not operation or c.count != count or c.state is called]

@@ -1,0 +1,61 @@
+"""A watched job is often shut down before it is judged. Undo that, to judge it as it stood."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import replace
+
+from hangproof import frameworks
+from hangproof.judge.proofs import wait_graph
+from hangproof.ledger import exits
+from hangproof.model.ending import Ending
+from hangproof.model.history import History, RankLog
+from hangproof.model.operations import Raised
+
+
+def state_before(history: History, ending: Ending, lost_a_node: bool) -> tuple[History, Ending]:
+    """The history and the ending without the effects of a launcher that stopped the ranks.
+
+    `lost_a_node` says that hangproof ended one node's ranks, so that those of the others lost their peers.
+    """
+    logs = history.ranks
+    stopped = [log for log in logs.values() if log.stopped_at]
+    lost = [
+        log for log in logs.values() if lost_a_node and log.failure and frameworks.is_lost_peer(log.failure)
+    ]
+    others_failed = any(wait_graph.has_failed(log) for log in logs.values() if not log.stopped_at)
+    if stopped and not others_failed and ending.status == 0:
+        changed = {log.rank: replace(_before_stop(log), gone=True, exit_code=0) for log in stopped}
+    else:
+        changed = {log.rank: _before_stop(log) for log in (*stopped, *lost)}
+        if stopped and ending.reason == "exited" and not others_failed:
+            ending = Ending("signal", signal=signal.SIGTERM, status=ending.status)
+    return replace(history, ranks={**logs, **changed}), ending
+
+
+def _before_stop(log: RankLog) -> RankLog:
+    """The rank as it was when it was told to stop."""
+    failure = log.failure
+    if failure and failure.time < log.stopped_at and not frameworks.is_symptom(failure):
+        # It had ended by itself, and was only slow to leave.
+        was_cut_short = failure.type == "SystemExit" and -(log.exit_code or 0) in exits.STOPS
+        return replace(log, signals=(), exit_code=_status_of(failure) if was_cut_short else log.exit_code)
+    waits = log.waits or ({log.failed_wait.call.thread: log.failed_wait} if log.failed_wait else {})
+    return replace(
+        log,
+        gone=False,
+        exiting=False,
+        exit_code=None,
+        failure=None,
+        failed_wait=None,
+        signals=(),
+        waits=waits,
+    )
+
+
+def _status_of(asked: Raised) -> int:
+    """What Python makes of a SystemExit's argument."""
+    try:
+        return int(asked.message) & 0xFF
+    except ValueError:
+        return int(asked.message not in ("", "None", "False"))

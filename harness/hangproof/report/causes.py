@@ -1,0 +1,331 @@
+"""The words for each cause: what happened, how to fix it, and why it happens.
+
+Every `match` here returns on every branch, so mypy reports a cause that has no words as a missing return.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hangproof.model import causes
+from hangproof.model.causes import Cause, Waiters
+from hangproof.model.findings import Finding
+from hangproof.model.history import Call, Difference
+from hangproof.model.operations import FORMING_OPS
+from hangproof.model.wording import count_of, join_words, name_missing, name_ranks, name_signal
+from hangproof.report.phrases import moment, name_call, name_exception, why_missed
+
+_PAIR_UP = "give each send a recv with the same tag, and have one side receive first or use isend."
+_RUN_DOCTOR = "run `hangproof doctor`, which tries NCCL again with peer-to-peer off."
+_FIND_FOLDERS = "watch every node with one shared --out, or give all their folders to `hangproof explain`."
+_DUMP_AGAIN = "dump every rank while the job hangs, and give all the files to `hangproof explain`."
+_FIXED_BY_FRAMEWORK = (Cause.EXTRA_COLLECTIVE, Cause.SKIPPED_COLLECTIVE, Cause.REORDERED_COLLECTIVES)
+
+
+class Words(NamedTuple):
+    summary: str
+    fix: str = ""
+    explanation: str = ""
+
+
+def words_of(finding: Finding) -> Words:
+    words = describe(finding.evidence)
+    return Words(words.summary) if finding.is_injected else words
+
+
+def describe(found: causes.Evidence) -> Words:
+    match found:
+        case causes.Diverged():
+            return _diverged(found)
+        case causes.OversizedSend(send, recv):
+            return Words(
+                f"rank {send.rank} sent {_argument(send, 'size')} of {send.operation.dtype}, "
+                f"but rank {recv.rank} had room for {recv.count} of {recv.operation.dtype}",
+                "send the size first, and receive into a tensor of that size and dtype.",
+            )
+        case causes.UnansweredP2P(call, peer_exited):
+            peer = "which finished without its part" if peer_exited else "whose part is not in its dump"
+            return Words(f"rank {call.rank} waits in {name_call(call)}, {peer}{moment(call)}", _PAIR_UP)
+        case causes.P2PCycle(calls):
+            waits = ", ".join(f"rank {call.rank} in {name_call(call)}" for call in calls[:4])
+            return Words(f"the ranks wait for each other: {waits}{', ...' if calls[4:] else ''}", _PAIR_UP)
+        case causes.DroppedHandle(call):
+            return Words(
+                f"rank {call.rank} dropped the handle of its {name_call(call)}, which cancels it",
+                "keep the handle that isend or irecv returns, and wait for it.",
+            )
+        case causes.QueuedBehindP2P(call, p2p):
+            return Words(
+                f"the {name_call(call)} of rank {call.rank} is queued behind its unanswered {name_call(p2p)}",
+                "answer the message before the collective, or give messages a group of their own.",
+            )
+
+        case causes.HeldUp():
+            summary, fix, _ = _held_up(found)
+            return Words(summary + _meanwhile(found.waiters), fix)
+        case causes.HeldUpByException(rank, raised, ended_a_thread, waiters):
+            what = f"raised {name_exception(raised)}, and is held up on its way out"
+            if ended_a_thread:
+                what = f"lost a thread to {name_exception(raised)}, and still waits"
+            fix = "fix the exception, and wait for nothing that it prevents."
+            return Words(f"rank {rank} {what}{_meanwhile(waiters)}", fix)
+        case causes.CommandStalled(seconds):
+            return Words(
+                f"no rank was running, and the command made no progress for {seconds:g} s",
+                "see what it waits for; a launcher may be waiting for its other nodes.",
+            )
+        case causes.CollectiveStalled((ranks, call), seconds):
+            return Words(
+                f"{name_ranks(ranks)} agreed on {name_call(call)}, but it did not finish in {seconds:g} s",
+                "check the network and the devices; if the call is only slow, raise --stall.",
+            )
+        case causes.FirstCollectiveStalled(cause, (ranks, call), seconds):
+            backend = "NCCL" if call.group.backend == "nccl" else call.group.backend
+            which = f"the first {backend} collective" if backend else "where the backend connects"
+            how = "had not finished at the limit of" if cause == Cause.TIME_LIMIT else "did not finish in"
+            return Words(
+                f"{name_ranks(ranks)} agreed on {name_call(call)}, {which}, but it {how} {seconds:g} s",
+                _RUN_DOCTOR,
+                "Nothing has passed between the devices yet. That is often the machine, and not the code.",
+            )
+        case causes.WatchdogTimeout(call):
+            return Words(
+                f"{name_ranks(call.group.members)} agreed on {name_call(call)}, but it or an earlier call "
+                f"did not finish in {call.operation.timeout:g} s",
+                f"look for a kernel that never ends, check the network, and {_RUN_DOCTOR}",
+            )
+        case causes.RendezvousStalled():
+            fix = "start every rank, each with its own number, and the same world size, address and port."
+            return Words(_rendezvous(found), fix)
+        case causes.TimeLimit(seconds, waiters, late):
+            summary = f"the job was still running at its limit of {seconds:g} s"
+            if waiters:
+                summary += f", with {name_ranks(waiters.ranks)} waiting in {name_call(waiters.call)}"
+                summary += f" for {name_ranks(late)}"
+            return Words(summary, "if the job is only slow, raise the timeout.")
+
+        case causes.UncaughtException(ranks, raised):
+            return Words(f"{name_ranks(ranks)} raised {name_exception(raised)}")
+        case causes.Killed(ranks, signal, may_be_out_of_memory):
+            return Words(
+                f"{_ranks_or_command(ranks)} died of {name_signal(signal) if signal else 'a signal'}",
+                "if nobody sent it, look for the out-of-memory killer in `dmesg`."
+                if may_be_out_of_memory
+                else "",
+            )
+        case causes.ExitedWithStatus(ranks, status):
+            return Words(f"{_ranks_or_command(ranks)} exited with status {status}")
+        case causes.Signalled(ranks, signal):
+            if ranks is None:
+                return Words(f"the job was interrupted by {name_signal(signal)}")
+            return Words(f"{name_ranks(ranks)} got {name_signal(signal)} and exited early")
+        case causes.SharedDevice(ranks):
+            return Words(
+                f"{name_ranks(ranks)} picked {'the same device' if ranks[1:] else 'a device in use'}",
+                'use torch.device("cuda", int(os.environ["LOCAL_RANK"])) for the model and the data, '
+                "and pass it to torch.cuda.set_device first.",
+                "Each rank of a group needs a GPU of its own. `cuda` without an index is GPU 0 on every rank.",
+            )
+
+        case causes.BrokenByFault(cause, ranks, firing):
+            if cause == Cause.DISCONNECTED:
+                return Words(f"the connections of {name_ranks(ranks)} were cut")
+            verb = "skipped" if cause == Cause.SKIPPED_COLLECTIVE else "repeated"
+            return Words(f"{name_ranks(ranks)} {verb} a collective{moment(firing)}")
+        case causes.FaultNeverFired(fault, missed):
+            return Words(f"nothing failed, but {fault.spec} never fired: {why_missed(fault, missed)}")
+
+        case causes.NeverReached(late, (ranks, call)):
+            return Words(
+                f"{name_ranks(late)} never reached the {name_call(call)} that {name_ranks(ranks)} waited in",
+                f"look at the output and the stack of rank {late[0]}, or run the job under `hangproof watch`.",
+                "A dump does not show whether a rank skipped this call, ended, or is stuck before it.",
+            )
+        case causes.DumpsAgreeOnWait(cause, (ranks, call), missing):
+            waited = f"{name_ranks(ranks)} waited in {name_call(call)}"
+            if missing:
+                fix = "a rank that wrote no dump has often died, or is stuck outside a collective: look at its output."
+                return Words(f"{waited}, and there is no record of {name_ranks(missing)}", fix)
+            fix = _DUMP_AGAIN if cause == Cause.MISSING_RECORD else "check the network and the devices."
+            return Words(f"{waited}, which no rank is known to lack", fix)
+        case causes.DumpsAgree(ranks, count, missing):
+            summary = (
+                f"the dumps of {name_ranks(ranks)} show no divergence in {count_of(count, 'collective')}"
+            )
+            summary += f", and there is no record of {name_ranks(missing)}" if missing else ""
+            return Words(summary, _DUMP_AGAIN)
+
+        case causes.NoEnding():
+            return Words("the record has no ending: the job is still running, or hangproof was killed")
+        case causes.IncompleteLedgers(ranks):
+            return Words(f"nothing failed, but the record of {name_ranks(ranks)} is incomplete")
+        case causes.UnreadableLedgers(count):
+            summary = f"nothing failed, but {count_of(count, 'ledger')} could not be written or read"
+            return Words(summary, "is the disk full?")
+        case causes.UnrecordedRanks(nodes, waiters, seconds):
+            start = "nothing failed, but"
+            if waiters:
+                start = (
+                    f"{name_ranks(waiters.ranks)} waited for {seconds:g} s in {name_call(waiters.call)}, and"
+                )
+            return Words(f"{start} there is no record of {name_missing(nodes)}", _FIND_FOLDERS)
+        case causes.NoProcessGroup(ranks):
+            if not ranks:
+                return Words("the command started no rank, so nothing was tested")
+            return Words(
+                f"{name_ranks(ranks)} never formed a process group, so nothing was tested",
+                "call torch.distributed.init_process_group(), or choose a distributed strategy.",
+            )
+        case causes.GroupsOfOne():
+            return Words(
+                "each rank formed a process group of its own, so nothing was tested",
+                "take the rank and the world size from the environment.",
+            )
+        case causes.WrongBackend(wanted, used):
+            return Words(
+                f"the job was asked to use {wanted}, but used {' and '.join(used)}",
+                "choose the backend from os.environ['HANGPROOF_BACKEND'].",
+            )
+        case causes.Passed(world_size, backends, count):
+            finished = f"{count_of(world_size, 'rank')} finished on {' and '.join(backends)}"
+            return Words(f"{finished}, after {count_of(count, 'collective')}")
+
+
+def _diverged(found: causes.Diverged) -> Words:
+    """The cause's own words, with the advice that fits best."""
+    summary, fix, explanation = _divergence(found)
+    inside = found.inside
+    if found.stop_flag is not None and not found.raised:
+        explanation = f"Only some ranks set {found.stop_flag}, and it is not shared between them."
+        fix = "decide on one rank, broadcast the decision, and set it on every rank."
+    elif inside and not explanation:
+        explanation = inside.explanation
+        if found.cause == Cause.SKIPPED_COLLECTIVE and inside.fix_if_skipped:
+            fix = inside.fix_if_skipped
+        elif found.cause in _FIXED_BY_FRAMEWORK:
+            fix = inside.fix
+    return Words(summary + moment(found.call), fix, explanation)
+
+
+def _divergence(found: causes.Diverged) -> Words:
+    call, other_call = found.call, found.other_call
+    callers, others = name_ranks(found.callers), name_ranks(found.others)
+    what = call.op
+    if call.site.label and call.op not in (*FORMING_OPS, "barrier"):
+        what += f" of {call.site.label!r}"
+    if found.inside:
+        what += f" (in {found.inside.name})"
+    theirs = name_call(other_call) if other_call else "nothing"
+    on_another_group = other_call and other_call.group != call.group and call.op not in FORMING_OPS
+    summary = f"{callers} called {what} where {others} called {theirs}"
+    summary += " on another group" if on_another_group else ""
+
+    match found.cause:
+        case Cause.EXTRA_COLLECTIVE:
+            return Words(
+                f"{callers} called {what}, which {others} never called",
+                "make the call on every rank, outside the condition, or on none.",
+            )
+        case Cause.SKIPPED_COLLECTIVE:
+            return Words(
+                f"{others} {'skipped' if other_call else 'finished without'} the {what} that {callers} called",
+                "have the ranks agree on whether to skip it (all_reduce a flag), or never skip it.",
+            )
+        case Cause.UNEVEN_STEPS:
+            return Words(
+                f"{others} left a loop while {callers} went on to another {what}",
+                "give every rank the same number of steps, and stop on all ranks together. "
+                "Plain DDP can also run the loop under `model.join()`.",
+            )
+        case Cause.DIFFERENT_COLLECTIVES:
+            return Words(summary, "make the same collectives, in the same order, in every branch.")
+        case Cause.REORDERED_COLLECTIVES:
+            if other_call and call.site.label and other_call.site.label:
+                how = "reduced" if "reduce" in call.op or call.op == "barrier" else "paired"
+                summary = (
+                    f"{call.site.label!r} on {callers} was {how} with {other_call.site.label!r} on {others}"
+                )
+            elif other_call:
+                summary = f"{callers} and {others} made the same collectives in a different order"
+            return Words(
+                summary, "make the calls in one order on every rank; sort any names that you loop over."
+            )
+        case Cause.ARGUMENT_MISMATCH:
+            if other_call:
+                ours, other = _argument(call, found.difference), _argument(other_call, found.difference)
+                summary = f"{what} got {ours} on {callers} but {other} on {others}"
+            return Words(summary, "pass the same arguments on every rank. Pad tensors whose sizes differ.")
+        case Cause.HIDDEN_EXCEPTION:
+            assert found.raised
+            raised = name_exception(found.raised)
+            if found.caught_by:
+                return Words(
+                    f"{name_ranks(found.caught_by)} caught {raised}, and skipped the {what} that {callers} called",
+                    "let the exception end the job, or have the ranks agree on skipping (all_reduce a flag).",
+                    "The exception was caught, and the rank went on without the collective.",
+                )
+            return Words(
+                f"{callers} raised {raised}, then called a {call.op} that {others} did not",
+                "fix the exception, and make no collective while one is in flight on some ranks only.",
+                "The exception was never shown: the rank called a collective while handling it.",
+            )
+        case Cause.SHARED_GROUP:
+            return Words(
+                f"two threads share a group: the {what} of {callers} met a background {theirs} of {others}",
+                "give the background thread a process group of its own (dist.new_group).",
+            )
+        case Cause.GROUP_MISMATCH:
+            return Words(
+                f"{others} did not take part in the new_group({list(call.group.members)}) of {callers}",
+                "call new_group for every group on every rank, members or not, in the same order.",
+            )
+
+
+def _held_up(found: causes.HeldUp) -> Words:
+    ranks, how_long = name_ranks(found.ranks), "" if found.seconds is None else f" for {found.seconds:g} s"
+    match found.cause:
+        case Cause.STALLED_RANK:
+            if not how_long:
+                return Words(f"{ranks} did not arrive in time", "see what that line waits for.")
+            fix = "see what that line waits for. If it is only slow, raise --stall."
+            return Words(f"{ranks} made no progress{how_long}", fix)
+        case Cause.STORE_WAIT:
+            fix = "set the key on every path that its owner can take."
+            return Words(f"{ranks} waited{how_long} for a key that no rank has set", fix)
+        case Cause.BLOCKED_EXIT:
+            fix = "stop the threads and child processes that are still running, or make them daemons."
+            return Words(f"{ranks} finished, but could not exit{how_long}", fix)
+
+
+def _rendezvous(found: causes.RendezvousStalled) -> str:
+    how = "to connect, after" if found.is_connecting else "in"
+    summary = f"{name_ranks(found.addresses)} waited for {found.seconds:g} s {how} init_process_group"
+    if found.missing:
+        return f"{summary}, and {name_missing(found.missing)} did not come"
+    ranks_at: dict[str, list[int]] = {}
+    for rank, address in found.addresses.items():
+        ranks_at.setdefault(address, []).append(rank)
+    named = [f"{name_ranks(ranks)} at {address}" for address, ranks in ranks_at.items() if address]
+    return f"{summary}: {join_words(named[:3])}" if named else summary
+
+
+def _argument(call: Call, which: Difference | None) -> str:
+    match which:
+        case "root":
+            return f"root {call.operation.peer}"
+        case "dtype":
+            return call.operation.dtype
+        case "size":
+            return count_of(call.own_count, "element")
+        case "reduce op":
+            return call.operation.reduce_op
+        case "operation" | None:
+            return call.op
+
+
+def _meanwhile(waiters: Waiters | None) -> str:
+    return f", while {name_ranks(waiters.ranks)} waited in {name_call(waiters.call)}" if waiters else ""
+
+
+def _ranks_or_command(ranks: tuple[int, ...] | None) -> str:
+    return "the command" if ranks is None else name_ranks(ranks)

@@ -1,0 +1,81 @@
+"""The words for each note. mypy reports a note that has none as a missing return."""
+
+from __future__ import annotations
+
+import os
+
+from hangproof.model import notes
+from hangproof.model.wording import name_missing, name_ranks, name_signal
+from hangproof.report import causes
+from hangproof.report.phrases import name_call
+
+
+def describe(note: notes.Note) -> str:
+    match note:
+        case notes.InsideTry(line):
+            return f"a rank also misses this call when the `try` on line {line} swallows an exception"
+        case notes.WatchdogAborted(ranks, seconds):
+            aborted = f"torch's watchdog aborted {name_ranks(ranks)} at the group's timeout of {seconds:g} s"
+            return f"{aborted}. That is only a symptom"
+        case notes.HandledSignal(rank, signal):
+            return f"rank {rank} handled {name_signal(signal)} and went on"
+        case notes.NeverWaitedFor(call, missing):
+            started = f"rank {call.rank} started a {call.op}"
+            return f"{started} that {name_ranks(missing)} never called, and did not wait for it"
+        case notes.LastWait((ranks, call), missing):
+            waiting = f"{name_ranks(ranks)} {'were' if ranks[1:] else 'was'} waiting"
+            return f"where the record ends, {waiting} in {name_call(call)} for {name_ranks(missing)}"
+        case notes.OtherAttempt(number, total, outcome, evidence):
+            return f"attempt {number} of {total} ended as {outcome}: {causes.describe(evidence).summary}"
+        case notes.RanksResult(evidence):
+            return causes.describe(evidence).summary
+        case notes.FaultRole(role):
+            match role:
+                case "is the failure":
+                    return "this is the injected fault itself, and shows no bug in the job"
+                case "exposed a bug":
+                    return "the fault only set this off. The bug is in the job, at the line above"
+                case "led to a crash":
+                    return "this failure follows from the injected fault, and no divergence came before it"
+        case notes.LeftRunning():
+            return "the job has been left running"
+        case notes.SilentNode(folder):
+            return f"the node that writes {folder} has gone silent, so its record may be stale"
+        case notes.NoRecord(nodes):
+            return f"there is no record of {name_missing(nodes)}"
+        case notes.LedgerGap(ranks, reason):
+            return f"{name_ranks(ranks)} could not be judged: {reason}"
+        case notes.NoSource(file):
+            return (
+                f"the source of {os.path.basename(file)} is neither in the record nor on this machine, "
+                "so the choice of rank and line rests on the calls alone"
+            )
+        case notes.Unreadable(error, hides_ending):
+            return f"{error}, so how the run ended is not known" if hides_ending else error
+        case notes.EarlierVerdict(outcome, summary):
+            return f"when it ran, the verdict was {outcome}: {summary}"[:1000]
+        case notes.DumpLimit(limit):
+            match limit:
+                case "not simultaneous":
+                    return (
+                        "each dump is of its own moment, "
+                        "so a rank that seems to lack a call may only have dumped earlier"
+                    )
+                case "gloo":
+                    return "gloo's dumps do not show sends and receives, or whether a call timed out"
+        case notes.DumpEndsEarly(ranks, op, passed_by):
+            return (
+                f"the record of {name_ranks(ranks)} ends before a {op} that {name_ranks(passed_by)} "
+                "got past: that dump is older, or the errors were caught"
+            )
+        case notes.DumpsWrapped(ranks, lost):
+            return (
+                f"the ring buffer of {name_ranks(ranks)} wrapped and lost up to {lost:,} calls, "
+                "so the ranks may have diverged earlier (TORCH_FR_BUFFER_SIZE sets its size)"
+            )
+        case notes.DumpsReadInPart(calls):
+            return f"only the last {calls:,} calls of each rank were read"
+        case notes.DumpsAreNewer(version):
+            return f"the dumps have a newer format, {version}; what it adds was passed over"
+        case notes.DumpsLackStacks(ranks):
+            return f"there are no stacks for {name_ranks(ranks)}, so no lines: only a pickled dump has them"

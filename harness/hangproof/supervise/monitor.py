@@ -1,0 +1,242 @@
+"""Keep the picture of a running job up to date: this node's ranks, and those that other nodes tell of."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Hashable
+
+from hangproof.judge.attempts import judge, went_unnoticed
+from hangproof.launch.launcher import Launcher
+from hangproof.ledger import records, ring
+from hangproof.model.ending import Ending
+from hangproof.model.frames import innermost_user_frame, user_frames
+from hangproof.model.history import History
+from hangproof.model.job import Job
+from hangproof.runs.attempt import Attempt
+from hangproof.runs.folder import RunFolder
+from hangproof.runs.identity import RankIdentity
+from hangproof.runs.index import LedgerIndex
+from hangproof.runs.node import NodeState, ProcessStatus
+from hangproof.runs.sources import SourceSaver
+from hangproof.supervise import peers
+from hangproof.supervise.inspector import Inspector
+from hangproof.supervise.local_ranks import LocalRanks
+
+_EXCHANGE_SECONDS = 0.1  # between saves, when the job spans nodes
+_SAVE_SECONDS = 1.0
+_KEPT_ATTEMPTS = 8
+_NO_RANK = -1
+
+
+class Monitor:
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        launcher: Launcher,
+        inspector: Inspector,
+        clock: Callable[[], float],
+    ) -> None:
+        self.index, self.state, self.inspector = LedgerIndex(), NodeState(), inspector
+        self.index.nodes[str(folder.path)] = self.state
+        if job.nproc:
+            self.index.expect(job.nproc)
+        self.attempts = list(self.index.attempts)  # those that this node took part in, oldest first
+        self.peers = peers.Peers(folder, self.index, may_have_any=job.is_watched)
+        self._job, self._folder, self._launcher, self._clock = job, folder, launcher, clock
+        self._local = LocalRanks(folder, launcher, inspector)
+        self._source_saver = SourceSaver(folder, self.index.sources)
+        self._saved_at = clock()
+        self._is_frozen = False
+
+    @property
+    def current(self) -> Attempt | None:
+        """The attempt that matters now."""
+        running = [attempt for attempt in self.attempts if attempt.history.is_running]
+        # A rank may keep a helper with a group of its own, such as an inference server, idle beside it.
+        waiting = [attempt for attempt in running if any(attempt.history.open_waits())]
+        return next(reversed(waiting or running or self.attempts), None)
+
+    @property
+    def history(self) -> History:
+        """That of the current attempt."""
+        return self.current.history if self.current else History({}, self.index.sources)
+
+    def living(self, attempt: Attempt | None = None) -> list[RankIdentity]:
+        """This node's running ranks, of one attempt or of all."""
+        attempts = [attempt] if attempt else self.attempts
+        return [r for a in attempts for r in self._local_ranks(a) if not a.history.ranks[r.rank].gone]
+
+    def spans_nodes(self) -> bool:
+        attempt = self.current if self._job.is_watched else None
+        return attempt is not None and sum(map(self._is_own, attempt.members.values())) < len(
+            attempt.history.ranks
+        )
+
+    def refresh(self) -> None:
+        """Read what is new, here and on the other nodes, and tell them of it."""
+        now = self._clock()
+        if not self._is_frozen:
+            self.index.discover(self._folder, lambda rank: self._local.status(rank).gone)
+        spans_nodes = self.spans_nodes()
+        is_due = now - self._saved_at >= (_EXCHANGE_SECONDS if spans_nodes else _SAVE_SECONDS)
+        if is_due:
+            self._saved_at = now
+            if spans_nodes:
+                self.peers.refresh(self.state, searching=bool(self.history.absent), now=now)
+        if self._job.is_watched:
+            self.attempts = [a for a in self.index.attempts if any(map(self._is_own, a.members.values()))]
+        self._read()
+        self._source_saver.update(reader for attempt in self.attempts for reader in attempt.readers.values())
+        if self.state.ending:
+            return
+        if any(peer.stack_dumps > self.state.stack_dumps for peer in self.peers.states.values()):
+            self.take_stacks(children=True)
+        elif is_due:
+            self.save()
+        self._forget_an_old_attempt()
+
+    def busy_ranks(self) -> set[int]:
+        """The current attempt's ranks that have worked since the last call. -1 stands for any other process."""
+        living, root = self.living(), self._launcher.root_pid
+        busy = self.inspector.busy({rank.pid for rank in living} | ({root} if root else set()), self._clock())
+        # Work outside the ranks counts only while one may yet become a rank.
+        logs = self.history.ranks.values()
+        if living and not (any(log.absent for log in logs) and not any(log.formed for log in logs)):
+            busy.discard(root)
+        ranks = {rank.pid: rank.rank for rank in self.living(self.current)}
+        return {ranks.get(pid, _NO_RANK) for pid in busy}
+
+    def is_paused(self, ask_stacks: bool) -> bool:
+        """Whether somebody has paused the job on purpose."""
+        pids = [rank.pid for rank in self.living()]
+        undisturbed = not any(log.gone or log.firings for log in self.history.ranks.values())
+        if self.inspector.is_suspended(pids, may_all_be_stopped=undisturbed):
+            return True
+        if not ask_stacks:
+            return False
+        is_at_a_prompt = self.inspector.is_at_a_prompt(pids)
+        self.busy_ranks()  # writing a stack is I/O, and must not count as progress
+        return is_at_a_prompt
+
+    def sample_stacks(self, ranks: set[int]) -> Hashable:
+        """A value that changes with these ranks' stacks."""
+        pids = [rank.pid for rank in self.living(self.current) if rank.rank in ranks]
+        return tuple(map(tuple, self.inspector.stacks(pids, children=False).values()))
+
+    def take_stacks(self, children: bool, ending: Ending | None = None) -> None:
+        """Add the stacks to the picture, and save it. With an ending, this node's part then stays as it is."""
+        living, root = self.living(self.current if children else None), self._launcher.root_pid
+        taken = self.inspector.stacks([rank.pid for rank in living], children, root)
+        self.state.other_stacks = [stack for stack, _ in taken.get(root, ()) if innermost_user_frame(stack)]
+        for attempt in self.attempts:
+            for rank in self.living(attempt):
+                threads, log = taken[rank.pid] if rank in living else [], attempt.history.ranks[rank.rank]
+                self._local.set_stacks(rank, threads, log.progress)
+                log.stacks = threads
+                self.index.sources.read_files(frame.file for stack, _ in threads for frame in stack)
+        if self._job.is_watched:  # its launcher may have stopped ranks meanwhile
+            self._read()
+        if ending is None:
+            self.busy_ranks()  # writing a stack is I/O, and must not count as progress
+        elif self.spans_nodes():
+            self._keep_all_sources()
+        dumps = [peer.stack_dumps for peer in self.peers.states.values()]
+        self.state.stack_dumps = max([self.state.stack_dumps + 1, *dumps])
+        self.state.ending = ending
+        self.save(with_sources=ending is not None)
+        self._is_frozen = ending is not None
+
+    def follow_again(self) -> None:
+        """Follow the ranks after the ending, while they are stopped. The saved picture stays."""
+        self._is_frozen = False
+
+    def wait_for_peers(self, seconds: float, to_end: bool) -> None:
+        """Wait until the other nodes have taken their stacks too, or have ended."""
+        deadline = self._clock() + seconds
+        while (now := self._clock()) < deadline:
+            if not any(to_end or p.stack_dumps < self.state.stack_dumps for p in self.peers.listening(now)):
+                break
+            self._launcher.wait(_EXCHANGE_SECONDS / 2)
+            self.refresh()
+        for peer in self.peers.states.values():
+            self.index.sources.add(peer.sources)
+
+    def save(self, with_sources: bool = False) -> None:
+        """Write node.json."""
+        state = self.state
+        statuses = {
+            m.name: a.status(m.rank) for a in self.attempts for m in a.members.values() if self._is_own(m)
+        }
+        if self.spans_nodes():
+            changed = (name for name, status in statuses.items() if status != state.statuses.get(name))
+            peers.flush(os.path.join(self._folder.ledgers, name) for name in changed)
+        state.statuses = statuses
+        state.jobs = peers.job_names(filter(self._is_own, self.index.identities.values()))
+        state.peers = [os.path.basename(name) for name in self.peers.states]
+        state.heartbeat += 1
+        if with_sources:
+            state.sources = self.index.sources.as_json()
+        with contextlib.suppress(OSError):  # a full disk must not stop the job
+            state.save(self._folder)
+
+    def shrink_ledgers(self) -> None:
+        for rank in self.index.identities.values():
+            if self._is_own(rank) and self._local.is_here(rank) and not self._local.is_alive(rank):
+                ring.shrink(rank.stem + records.RECORDS)
+
+    def _is_own(self, rank: RankIdentity) -> bool:
+        return rank.folder == str(self._folder.path)
+
+    def _local_ranks(self, attempt: Attempt) -> list[RankIdentity]:
+        """The attempt's processes on this machine."""
+        recorded = [m for m in attempt.members.values() if self._is_own(m) and self._local.is_here(m)]
+        return recorded + self._without_ledger(attempt)
+
+    def _without_ledger(self, attempt: Attempt) -> list[RankIdentity]:
+        """Ranks that we started, and that have not opened a ledger: not yet, or for lack of space."""
+        size, folder = len(self._launcher.pids), self._folder
+        return [
+            RankIdentity(str(folder.ledgers / f"rank-{rank}"), str(folder.path), rank, size, pid)
+            for rank, pid in self._launcher.pids.items()
+            if rank not in attempt.members
+        ]
+
+    def _read(self) -> None:
+        for attempt in self.attempts:
+            attempt.read(functools.partial(self._status, attempt))
+            for rank in self._without_ledger(attempt):
+                status = self._local.status(rank)
+                attempt.set_status(
+                    rank.rank, status._replace(gap="there is no ledger" if status.gone else "")
+                )
+
+    def _status(self, attempt: Attempt, rank: RankIdentity) -> ProcessStatus:
+        if self._is_frozen or not self._is_own(rank):
+            return self.index.stored_status(rank)
+        return self._local.status(rank, attempt.history.ranks[rank.rank].progress)
+
+    def _keep_all_sources(self) -> None:
+        """Without the other nodes there may be no verdict here to say which lines matter."""
+        assert self.current
+        for rank, reader in self.current.readers.items():
+            stacks = self.history.ranks[rank].stacks
+            self.index.sources.keep(
+                {*reader.frames(), *(f for stack, _ in stacks for f in user_frames(stack))}
+            )
+
+    def _forget_an_old_attempt(self) -> None:
+        """Bound the memory of a job that restarts for ever, but keep what a verdict could need."""
+        over = [attempt for attempt in self.attempts if not attempt.history.is_running]
+        if len(over) <= _KEPT_ATTEMPTS:
+            return
+        unnoticed = [a for a in over if went_unnoticed(judge(a.history, Ending("exited")))]
+        faulted = [a for a in over if any(log.firings for log in a.history.ranks.values())]
+        if oldest := next((a for a in over[:-1] if a not in (*unnoticed[:1], *faulted)), None):
+            for rank in self._local_ranks(oldest):
+                ring.shrink(rank.stem + records.RECORDS)
+                self._local.forget(rank)
+            self.index.forget(oldest)
+            self.attempts.remove(oldest)
