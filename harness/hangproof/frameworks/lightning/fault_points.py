@@ -11,6 +11,7 @@ from hangproof.model.faults import HOOKS
 from hangproof.rank.faults import checkpoints, points
 from hangproof.rank.patching import when_imported, wrap
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
 _CALLERS = ("_call_callback_hooks", "_call_lightning_module_hook", "_call_strategy_hook")
 _calls: dict[str, Counter[str]] = {}  # by hook, then by who was called
 
@@ -37,7 +38,6 @@ def _hook_calls(module: ModuleType) -> None:
 
 def _calling(original: Callable[..., Any], trainer: Any, hook: str, *args: Any, **kwargs: Any) -> Any:
     """Count a hook as one point, although the callbacks, the module and the strategy each get it in turn."""
-    __tracebackhide__ = True
     if hook in HOOKS and points.armed_faults():
         calls = _calls.setdefault(hook, Counter())
         is_first = calls[original.__name__] == max(calls.values(), default=0)
@@ -48,7 +48,6 @@ def _calling(original: Callable[..., Any], trainer: Any, hook: str, *args: Any, 
 
 
 def _log(original: Callable[..., Any], module: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     due = points.reach(f"metric={name}")
     if due and type(value) is int:
         value = float(value)
@@ -56,7 +55,6 @@ def _log(original: Callable[..., Any], module: Any, name: str, value: Any, *args
 
 
 def _write(original: Callable[..., Any], file: Any, data: Any) -> Any:
-    __tracebackhide__ = True
     if not checkpoints.is_due():
         return original(file, data)
     original(file, data[: len(data) // 2])

@@ -18,6 +18,8 @@ from hangproof.rank.patching import when_imported, wrap
 from hangproof.rank.record.labels import attributed
 from hangproof.rank.state import state
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
+
 
 def install() -> None:
     for package in ("pytorch_lightning", "lightning.pytorch"):
@@ -42,7 +44,6 @@ def _patch(package: ModuleType) -> None:
 
 
 def _log(original: Callable[..., Any], results: Any, fx: str, name: str, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if recorder := state.recorder:
         try:
             recorder.origins[name] = recorder.sites.at(sys._getframe())
@@ -58,14 +59,12 @@ def _logged_at(name: str) -> int:
 
 
 def _compute(original: Callable[..., Any], metric: Any) -> Any:
-    __tracebackhide__ = True
     name = str(getattr(getattr(metric, "meta", None), "name", ""))
     with attributed(name, _logged_at(name)):
         return original(metric)
 
 
 def _monitor(original: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     name = str(getattr(callback, "monitor", None) or "")
     with attributed(name, _logged_at(name)):
         return original(callback, *args, **kwargs)
@@ -73,14 +72,12 @@ def _monitor(original: Callable[..., Any], callback: Any, *args: Any, **kwargs: 
 
 def _backward(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
     """Tie backward to `training_step`. With automatic optimization, its result decides what is reduced."""
-    __tracebackhide__ = True
     with attributed("", _training_step_of(strategy)):
         return original(strategy, *args, **kwargs)
 
 
 def _step_result(original: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
     """Tie an error to `training_step`: Lightning rejects its result only after that frame has gone."""
-    __tracebackhide__ = True
     try:
         return original(loop, *args, **kwargs)
     except Exception as error:
@@ -120,7 +117,6 @@ class _ShouldStop:
 
 
 def _epoch(original: Callable[..., Any], loop: Any) -> Any:
-    __tracebackhide__ = True
     epoch = getattr(getattr(loop, "trainer", None), "current_epoch", None)
     if state.recorder and isinstance(epoch, int):
         state.recorder.note(records.EPOCH, count=epoch)

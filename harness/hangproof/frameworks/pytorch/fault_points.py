@@ -14,6 +14,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from hangproof.rank.faults import checkpoints, points
 from hangproof.rank.patching import hide_from_dynamo, when_imported, wrap
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
 _LOSSES = (
     "mse_loss l1_loss smooth_l1_loss huber_loss cross_entropy nll_loss kl_div ctc_loss "
     "binary_cross_entropy binary_cross_entropy_with_logits"
@@ -39,7 +40,6 @@ def _patch_distributed_checkpoint(module: ModuleType) -> None:
 
 
 def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if torch.compiler.is_compiling() or getattr(_inside, "pass_", False) or not _is_a_model(module):
         return original(module, *args, **kwargs)
     due = points.reach("forward")
@@ -59,7 +59,6 @@ def _is_a_model(module: Any) -> bool:
 
 
 def _backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if getattr(_inside, "pass_", False):
         return original(*args, **kwargs)
     points.reach("backward")
@@ -71,7 +70,6 @@ def _backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     if torch.compiler.is_compiling():
         return original(*args, **kwargs)
     due = points.reach(f"metric={original.__name__}")
@@ -79,14 +77,12 @@ def _loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    __tracebackhide__ = True
     if not torch.compiler.is_compiling():
         points.reach("step")
 
 
 def _batch(original: Callable[..., Any], batches: Any) -> Any:
     """Count a batch once it exists, so that the end of the data is no point. Only `EndsData` acts on one."""
-    __tracebackhide__ = True
     if vars(batches).get("_hangproof_ended"):
         raise StopIteration
     batch = original(batches)

@@ -21,6 +21,8 @@ from hangproof.rank.patching import hide_from_dynamo, when_imported, wrap
 from hangproof.rank.record.labels import attributed
 from hangproof.rank.state import state
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
+
 
 def install() -> None:
     hide_from_dynamo(_recording, _epoch, _stepped, callees=True)
@@ -34,7 +36,6 @@ def install() -> None:
 
 def _recording(kind: int) -> Callable[..., Any]:
     def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         if state.recorder:
             state.recorder.note(kind)
         return original(*args, **kwargs)
@@ -43,7 +44,6 @@ def _recording(kind: int) -> Callable[..., Any]:
 
 
 def _epoch(original: Callable[..., Any], sampler: Any, epoch: Any) -> Any:
-    __tracebackhide__ = True
     by_user = not frame_at(sys._getframe(2).f_code.co_filename, 0, "").library  # Trainers record their own
     if state.recorder and by_user and type(epoch) is int and 0 <= epoch < 2**63:
         state.recorder.note(records.EPOCH, count=epoch)
@@ -63,7 +63,6 @@ def _patch_fsdp(module: ModuleType) -> None:
 
 def _labelled_with_module(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
     """FSDP2 gathers every layer from one line of torch, so only a label tells its calls apart."""
-    __tracebackhide__ = True
     if torch.compiler.is_compiling():
         return original(group, *args, **kwargs)
     with attributed(str(getattr(group, "_module_fqn", None) or "")):

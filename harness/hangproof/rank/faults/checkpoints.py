@@ -10,13 +10,13 @@ from typing import Any
 from hangproof.faults.parts import OnCheckpoint
 from hangproof.rank.faults import points
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
 _PATHS = (str, bytes, os.PathLike)
 _saving = threading.local()  # `due`: the faults for the checkpoint that this thread is in the middle of
 
 
 def one_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For a function that saves a checkpoint. It is one point, however many writes it takes; the first fails."""
-    __tracebackhide__ = True
     if getattr(_saving, "due", None) is not None:
         return original(*args, **kwargs)
     _saving.due = points.reach("checkpoint")
@@ -28,11 +28,9 @@ def one_checkpoint(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 def saves_to_file(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For a function like `torch.save(data, file)`. Saving to memory is no point."""
-    __tracebackhide__ = True
     target: Any = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
 
     def write() -> Any:
-        __tracebackhide__ = True
         result = original(*args, **kwargs)
         if _saving.due:
             _cut_short(target)
@@ -45,7 +43,6 @@ def saves_to_file(original: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def writes_a_part(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For a function that writes to an open file, inside `one_checkpoint`."""
-    __tracebackhide__ = True
     result, file = original(*args, **kwargs), next(filter(_is_on_disk, args), None)
     if file and is_due():
         _cut_short(file)
@@ -59,7 +56,6 @@ def is_due() -> bool:
 
 def fail(target: object) -> None:
     """Trigger the fault that is due, once half of this file has been written."""
-    __tracebackhide__ = True
     armed = _saving.due.pop(0)
     points.trigger(armed)
     name = os.fspath(target) if isinstance(target, os.PathLike) else getattr(target, "name", target)
@@ -67,7 +63,6 @@ def fail(target: object) -> None:
 
 
 def _cut_short(target: Any) -> None:
-    __tracebackhide__ = True
     if isinstance(target, _PATHS):
         os.truncate(target, os.stat(target).st_size // 2)
     else:

@@ -13,6 +13,7 @@ from hangproof.faults.parts import OnCollective
 from hangproof.rank.faults import points
 from hangproof.rank.state import state
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
 _IN_PLACE = ("all_reduce", "reduce", "send")
 _ONLY_RESULTS = ("broadcast", "recv", "scatter")  # what a receiver passes in is overwritten
 
@@ -22,7 +23,6 @@ def install() -> None:
 
 
 def _intercept(op: str, operator: Any, make: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    __tracebackhide__ = True
     for armed in points.reach(f"op={op}"):
         effect, call = points.effect_of(armed, OnCollective), _Collective(op, operator, make, args)
         if effect.needs_data and not call.tensors:
@@ -59,13 +59,11 @@ class _Collective:
         self.is_over = True
 
     def make_on_copies(self) -> None:
-        __tracebackhide__ = True
         assert state.faults
         state.faults.unawaited.append(self._make(*tree_map_only(torch.Tensor, torch.clone, self._args)))
 
     def flip_a_bit(self) -> None:
         """Flip a high bit of the first element, so that no rounding hides it."""
-        __tracebackhide__ = True
         if self._op in _ONLY_RESULTS:
             result = self._make(*self._args)
             self.result, self.is_over = result, True

@@ -25,6 +25,8 @@ from hangproof.rank.record.first_call import FirstCall
 from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.state import state
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
+
 
 class QueuedCall(NamedTuple):
     """A `Pending` that says how to wait for it."""
@@ -77,7 +79,6 @@ def record_call(
 
 def make_call(recorder: Recorder, group_state: GroupState, queued: Any, make: Callable[[], Any]) -> Any:
     """Make a call that `record_call` has recorded, and record what became of it."""
-    __tracebackhide__ = True
     thread, blocks = recorder.thread, queued.op == "barrier" and queued.is_sync
     try:
         result = make()
@@ -122,7 +123,6 @@ def _called(recorder: Recorder, call: CallArguments, caller: FrameType | None) -
 
 def _leaving(original: Callable[..., Any], group: Any = None) -> Any:
     """Record that the rank leaves its groups. NCCL may keep it in here until its peers come too."""
-    __tracebackhide__ = True
     recorder = state.recorder
     if recorder and (group is None or group is c10d.GroupMember.WORLD):
         for group_state in recorder.groups.states:
@@ -133,7 +133,6 @@ def _leaving(original: Callable[..., Any], group: Any = None) -> Any:
 
 
 def _begin_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     result = original(graph, *args, **kwargs)
     if state.recorder:
         state.recorder.capture = state.recorder.graphs[graph] = []
@@ -141,7 +140,6 @@ def _begin_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwarg
 
 
 def _end_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     try:
         return original(graph, *args, **kwargs)
     finally:
@@ -150,7 +148,6 @@ def _end_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwargs:
 
 
 def _replay(original: Callable[..., Any], graph: Any) -> Any:
-    __tracebackhide__ = True
     recorder = state.recorder
     calls = recorder.graphs.get(graph) if recorder else None
     result = original(graph)

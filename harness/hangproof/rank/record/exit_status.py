@@ -13,6 +13,8 @@ from hangproof.ledger import exits, records
 from hangproof.rank.patching import when_imported, wrap, wrap_builtin
 from hangproof.rank.state import state
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
+
 
 def install() -> None:
     wrap(threading, "_shutdown", _shutting_down)  # the interpreter's first step out
@@ -25,7 +27,6 @@ def recording_failure(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a rank's main function, to record what it raises before its caller catches that."""
 
     def run(*args: Any) -> Any:
-        __tracebackhide__ = True
         try:
             return function(*args)
         except BaseException as error:
@@ -41,7 +42,6 @@ def recording_failure(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _hook_multiprocessing(module: ModuleType) -> None:
     def bootstrap(original: Callable[..., int], process: Any, *args: Any, **kwargs: Any) -> int:
-        __tracebackhide__ = True
         process.run = recording_failure(process.run)
         status = original(process, *args, **kwargs)
         _note_status(status)
@@ -52,7 +52,6 @@ def _hook_multiprocessing(module: ModuleType) -> None:
 
 def _shutting_down(original: Callable[[], None]) -> None:
     """Record why Python exits. It keeps an uncaught exception in `sys.last_value`, but nothing of a SystemExit."""
-    __tracebackhide__ = True
     if recorder := state.recorder:
         length, definition, status = state.exit_request
         error = getattr(sys, "last_value", None)
@@ -69,7 +68,6 @@ def _shutting_down(original: Callable[[], None]) -> None:
 
 
 def _exit(original: Callable[..., None], code: object = None) -> None:
-    __tracebackhide__ = True
     if (recorder := state.recorder) and threading.current_thread() is threading.main_thread():
         try:
             definition = recorder.sites.of_exit(sys._getframe(), code)

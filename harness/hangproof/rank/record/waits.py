@@ -24,6 +24,7 @@ from hangproof.rank.record.groups import milliseconds
 from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.state import state
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
 _STARTS_WORK = ("all", "barrier", "broadcast", "gather", "scatter", "reduce", "send", "recv")
 _C10D_GLOBALS = vars(c10d)
 
@@ -69,7 +70,6 @@ def _remembering_work(original: Callable[..., Any], is_p2p: bool) -> Callable[..
     """Wrap a method that starts a call, to remember which call its Work belongs to."""
 
     def start(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         recorder = state.recorder
         if recorder is None:
             return original(*args, **kwargs)
@@ -90,7 +90,6 @@ def _remembering_work(original: Callable[..., Any], is_p2p: bool) -> Callable[..
 
 
 def _start_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     result = original(*args, **kwargs)
     if state.recorder:
         state.recorder.thread.batch = []
@@ -99,7 +98,6 @@ def _start_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 def _end_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Tie a batch's calls to its one Work. NCCL gives none if the stream already waits for them."""
-    __tracebackhide__ = True
     recorder = state.recorder
     if recorder is None:
         return original(*args, **kwargs)
@@ -122,7 +120,6 @@ def _dropped(key: int, pending: Pending, _: object) -> None:
 
 def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         recorder = state.recorder
         started = recorder.started.get(id(work)) if recorder else None
         if recorder is None or started is None or started[0]() is not work:
@@ -150,7 +147,6 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _blocking(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """For C++ functions that wait for each call that they make, where Python cannot see it."""
-    __tracebackhide__ = True
     recorder = state.recorder
     if recorder is None:
         return original(*args, **kwargs)
@@ -168,7 +164,6 @@ def _blocking(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _store_wait(original: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
     recorder = state.recorder
     if recorder is None:
         return original(store, *args, **kwargs)

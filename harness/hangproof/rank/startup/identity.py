@@ -21,6 +21,8 @@ from hangproof.rank.record import exit_status, rendezvous
 from hangproof.rank.startup import launchers
 from hangproof.rank.state import state
 
+__tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
+
 
 class RankIdentity:
     """Follows the process through the stages, and calls `open_ledger` each time that it starts on a job."""
@@ -39,20 +41,17 @@ class RankIdentity:
         self._enter("expected", rank, world_size, address=rendezvous.address("env://"))
 
     def _spawned(self, original: Callable[..., Any], function: Any, index: int, *args: Any) -> Any:
-        __tracebackhide__ = True
         self.expect(index, 0)
         return original(exit_status.recording_failure(function), index, *args)
 
     def _rendezvous(
         self, original: Callable[..., Any], url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
     ) -> Any:
-        __tracebackhide__ = True
         if identity := rendezvous.identity(url, rank, world_size):
             self._enter("joining", *identity, address=rendezvous.address(url))
         return original(url, rank, world_size, **kwargs)
 
     def _new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
         if len(args) >= 5:
             world_size, rank, members, backend, store = args[:5]
             if not members and backend != "fake" and 0 <= rank < world_size:
