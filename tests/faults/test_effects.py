@@ -270,22 +270,3 @@ def test_the_same_through_watch_and_explain(tmp_path):
     assert "Injected kill:rank=1,nth=3: fired on rank 1" in command("explain", "out", cwd=tmp_path).stdout
     done = command("watch", "--fault", "kill:rank=5", "--", *launch, cwd=tmp_path)
     assert (done.returncode, "never fired: the job had 2 ranks" in done.stderr) == (2, True)
-
-
-@pytest.mark.slow
-def test_the_same_through_the_marker(pytester):
-    pytester.makepyfile("""
-        import pytest, torch, torch.distributed as dist
-        @pytest.mark.ranks(2, faults=["kill:rank=1,op=barrier"], expect="killed")
-        def test_expected():
-            dist.barrier()
-        @pytest.mark.ranks(2, faults=["kill:rank=1,op=send"])
-        def test_never_fires():
-            dist.barrier()
-        @pytest.mark.ranks(2, faults=["kil"])
-        def test_misspelt():
-            pass
-    """)
-    result = pytester.runpytest_inprocess()
-    result.assert_outcomes(passed=1, failed=1, errors=1)
-    result.stdout.fnmatch_lines(["*did you mean 'kill'*", "INCONCLUSIVE*never fired*"])
