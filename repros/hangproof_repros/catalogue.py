@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -208,4 +209,4 @@ def select(pattern: str, among: Sequence[Scenario] = SCENARIOS) -> list[Scenario
 
 @functools.cache
 def _measured() -> baseline.Baseline:
-    return baseline.load(RELEASES)
+    return baseline.from_json(json.loads(RELEASES.read_bytes()))

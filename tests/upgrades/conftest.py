@@ -8,16 +8,10 @@ import pytest
 LOOP = """\
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 def fit(after_epoch):
-    model = DistributedDataParallel(nn.Linear(2, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(4):
         {each_batch}
-        model(torch.ones(2)).sum().backward()
-        optimizer.step()
     after_epoch()
     dist.all_reduce(torch.ones(1))
 
@@ -84,14 +78,15 @@ def index(tmp_path_factory):
 
 @pytest.fixture
 def project(index, tmp_path, tmp_path_factory, monkeypatch):
-    """A working folder, with that index and caches of its own."""
-    caches = tmp_path_factory.mktemp("cache with späce")
+    """A working folder, with that index. Its environments are shared, so each is built once."""
+    caches = tmp_path_factory.getbasetemp() / "cache with späce"
     for name in ("UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_TORCH_BACKEND"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("UV_NO_CONFIG", "1")
     monkeypatch.setenv("UV_DEFAULT_INDEX", index.as_uri())
     monkeypatch.setenv("UV_CACHE_DIR", str(caches / "uv"))
     monkeypatch.setenv("HANGPROOF_CACHE", str(caches))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # as in a pytest that does not have hangproof
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(
         "import torch.distributed as dist\n"
@@ -103,3 +98,10 @@ def project(index, tmp_path, tmp_path_factory, monkeypatch):
         "loop.fit(after_epoch)\n"
     )
     return tmp_path
+
+
+@pytest.fixture
+def empty_cache(project, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache with späce")
+    monkeypatch.setenv("HANGPROOF_CACHE", str(folder))
+    return folder

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -21,11 +22,24 @@ def results_in(path):
     return {name: str(result) for name, result in entry.results.items()}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_it_loads_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "b").write_bytes(STORED.replace("\n", newline).encode(encoding))
     assert results_in(tmp_path / "b") == RESULTS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman"])
+def test_a_code_page_is_not_guessed(tmp_path, encoding):
+    (tmp_path / "b").write_bytes(STORED.encode(encoding))
+    with pytest.raises(UsageError, match="at line 11: save it as UTF-8"):
+        baseline.load(tmp_path / "b")
+
+
+def test_a_file_name_that_is_not_utf_8_survives_saving(tmp_path):
+    name = os.fsdecode(b"caf\xe9.py")
+    baseline.save(tmp_path / "b", [({}, {name: Result("pass")})])
+    assert baseline.load(tmp_path / "b").result(name, {}) == Result("pass")
 
 
 @pytest.mark.parametrize(
@@ -33,6 +47,7 @@ def test_it_loads_however_it_was_saved(tmp_path, encoding, newline):
     [
         ('"pass",', '" Passed ",  // since the fix'),
         ('"results": {', '# ask the owner\n"note": 3, "results": {'),
+        ('"pass",', '"pass", /* "see #12 */'),
         ('"2.10"', "2.10"),
         ('"format": 1', '"format": "1"'),
         ("pytorch-lightning", "PyTorch_Lightning"),
@@ -49,17 +64,18 @@ def test_it_loads_after_an_edit_by_hand(tmp_path, old, new):
 @pytest.mark.parametrize(
     ("old", "new", "place"),
     [
-        ('"pass",', '"pass"', "line 12, column 9: expecting ','"),
+        ('"pass",', '"pass"', "line 11, column 55: missing comma"),
+        ('"2.13.0"', "2.13.0", "line 7, column 22: expecting comma"),
         ('        "train', '<<<<<<< HEAD\n"train', "line 12, column 1: a merge conflict"),
         ('"hang', '"hnag', "environment 1, \"train.py\": unknown result 'hnag': did you mean 'hang'"),
-        ('"pass"', "true", "in environment 1, .* must be text"),
-        ('"results"', '"result"', 'environment 1 has no "results"'),
+        ('"pass"', "true", "in environment 1, .*test_sum.*: Expected `str`, got `bool`"),
+        ('"results"', '"result"', "environment 1: .*missing required field `results`"),
         ('"format": 1', '"format": 2', "it has format 2, and this hangproof reads 1"),
         ('"pass",', '"pass", "train.py": "pass",', '"train.py" is there twice'),
         (STORED, '{"name": "my-package"}', "it is some other file"),
         (STORED, "[" * 100_000, "nested too deeply"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_damage_is_placed_and_never_overwritten(tmp_path, old, new, place):
     path, damaged = tmp_path / "b", STORED.replace(old, new)

@@ -7,16 +7,18 @@ from hypothesis import strategies as st
 from hangproof.cli import main
 from hangproof.model.upgrades import Result
 from hangproof.upgrades.bisection import search
-from support import report_in
+from support import command, report_in
 
 
-def test_the_release_that_brings_a_hang_in_is_named(project, capsys):
-    assert main(["bisect", "toyloop", "1.0", "latest", "-n", "2", "--out", "out", "train.py"]) == 0
+@pytest.mark.slow
+def test_the_release_that_brings_a_hang_in_is_named(project):
+    done = command("bisect", "toyloop", "1.0", "latest", "-n", "2", "--out", "out", "train.py", cwd=project)
+    assert done.returncode == 0, done.stderr
     report = report_in(project / "out")
     assert (report["first_changed"], report["last_unchanged"]) == ("2.0", "1.1")
     assert report["stepped_over"] == ["1.2", "1.3"]
     assert (report["outcome"], report["culprit_ranks"]) == ("hang", [0])
-    printed = capsys.readouterr().out
+    printed = done.stdout
     assert "toyloop 2.0 is the first release that differs" in printed and "HANG (certain)" in printed
     assert "1.2 (cannot install) and 1.3 (cannot import)" in printed
 

@@ -20,7 +20,7 @@ def build(package, version, *pin_files, said=None):
     )
 
 
-def test_an_environment_holds_only_what_differs_and_is_built_once(project):
+def test_an_environment_holds_only_what_differs_and_is_built_once(project, empty_cache):
     said = []
     built = build("toyloop", "1.0", said=said)
     assert [name for name, folder in built.locations.items() if folder.startswith(built.prefix)] == [
@@ -49,7 +49,8 @@ def test_a_release_that_rules_out_this_torch_is_not_run_on_it(project):
     assert raised.value.result.cause == "cannot-install" and "needs torch<1" in raised.value.result.summary
 
 
-def test_a_killed_build_is_redone_by_a_matrix_that_waited_for_it(project, monkeypatch):
+@pytest.mark.slow
+def test_a_killed_build_is_redone_by_a_matrix_that_waited_for_it(project, empty_cache, monkeypatch):
     gate, entered = project / "gate", project / "entered"
     monkeypatch.setenv("GATE", str(gate))
     monkeypatch.setenv("ENTERED", str(entered))
@@ -89,7 +90,7 @@ def test_pins_follow_the_release_the_python_and_what_was_asked_for():
     [
         ('[[pin]]\npackage = "a"\nverions = "<2"', "pin 1: unknown key 'verions': did you mean 'versions'"),
         ('[[pin]]\npackage = "a"\n[[pin]]\npackage = "b"\nversions = "2"', "pin 2: Invalid specifier"),
-        ('[[pin]]\npackage = "a"\ninstall = "b"', "install must be a list"),
+        ('[[pin]]\npackage = "a"\ninstall = "b"', "pin 1: Expected `array`, got `str` .*install"),
         ('[[pin]]\npackage = "a"\ninstall = ["--index-url x"]', "pin 1"),
         ("[[pin]]\ninstall = []", "names no package"),
         ("[pin]", r"only \[\[pin\]\] tables"),

@@ -58,3 +58,8 @@ def test_added_dropped_and_repeated_calls_are_told_apart(profile):
         "drops an all_reduce that came once in every epoch, from library.py:6 in epoch",
         "makes the barrier from library.py:8 in end twice, not once",
     ]
+
+
+def test_a_call_in_the_training_loop_comes_on_every_batch(profile):
+    (change,) = collectives.changes(profile(), profile(batch="dist.broadcast(x, 0)"))
+    assert describe(change) == "adds a broadcast on every batch, from library.py:4 in batch"

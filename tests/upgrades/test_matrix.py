@@ -34,7 +34,7 @@ def test_a_matrix_shows_what_each_release_does(project):
     ]
     assert "no_such_backend" in cells[2]["summary"] and "no module named ancient" in cells[3]["summary"]
     (change,) = cells[1]["collective_changes"]
-    assert change["summary"] == "adds a broadcast on every batch, from toyloop/loop.py:12 in fit"
+    assert change["summary"] == "adds a broadcast 4 times, from toyloop/loop.py:8 in fit"
     markdown = (project / "out/matrix.md").read_text()
     assert (
         r"| train.py | pass | pass | cannot install | cannot import | hang (extra-collective) \* |"
@@ -53,22 +53,24 @@ def test_a_matrix_shows_what_each_release_does(project):
     assert processes_in(project) == []
 
 
-def test_each_test_of_a_suite_has_a_row_and_only_a_regression_fails(project):
+def test_each_test_of_a_suite_has_a_row_and_only_a_regression_fails(project, capsys):
     (project / "test_it.py").write_text(
         "import pytest, toyloop\n"
         "def test_old(): assert toyloop.__version__ == '1.0'\n"
         "def test_known(): assert False\n"
         "def test_skipped(): pytest.skip('no GPU')\n"
     )
-    own_pytest = os.path.join(os.path.dirname(sys.executable), "pytest")  # must not bypass the environment
-    first = command("matrix", "--with=toyloop==1.0", "--save-baseline=b.json", "--", own_pytest, cwd=project)
-    assert first.returncode == 1, first.stderr
-    assert (
-        command("matrix", "--with=toyloop==1.0", "--baseline=b.json", "--", "pytest", cwd=project).returncode
-        == 0
+    # The environment may have none of hangproof's dependencies.
+    (project / "lacking.py").write_text(
+        "import sys\nsys.modules.update(dict.fromkeys(['torch', 'psutil', 'msgspec', 'jsonyx', 'hypothesis']))"
     )
-    later = command("matrix", "--with=toyloop==2.0", "--baseline=b.json", "--", "pytest", "-n1", cwd=project)
-    assert later.returncode == 1 and "1 regression against the baseline" in later.stdout
+    own_pytest = os.path.join(os.path.dirname(sys.executable), "pytest")  # must not bypass the environment
+    assert main(["matrix", "--with=toyloop==1.0", "--save-baseline=b.json", "--", own_pytest]) == 1
+    against = ["matrix", "--baseline=b.json"]
+    assert main([*against, "--with=toyloop==1.0", "--", "python", "-m", "pytest", "-p", "lacking"]) == 0
+    assert len(cells_in(project / ".hangproof")) == 3
+    assert main([*against, "--with=toyloop==2.0", "--", "pytest", "-p", "xdist", "-n1"]) == 1
+    assert "1 regression against the baseline" in capsys.readouterr().out
     assert {
         row: (c["outcome"], c["regression"]) for (row, _), c in cells_in(project / ".hangproof").items()
     } == {
@@ -78,20 +80,36 @@ def test_each_test_of_a_suite_has_a_row_and_only_a_regression_fails(project):
     }
 
 
-def test_selecting_no_test_is_no_answer(project):
-    done = command("matrix", "--with=toyloop==1.0", "--", "pytest", "-m", "multigpu", cwd=project)
-    assert (done.returncode, "pytest selected no test" in done.stdout) == (2, True), done.stdout
+def test_selecting_no_test_is_no_answer(project, capsys):
+    assert main(["matrix", "--with=toyloop==1.0", "--", "pytest", "-m", "multigpu"]) == 2
+    assert "pytest selected no test" in capsys.readouterr().out
 
 
-def test_a_command_that_leaves_the_environment_is_no_pass(project):
+def test_a_command_that_leaves_the_environment_is_no_pass(project, capsys):
     (project / "test_it.py").write_text("def test_nothing(): assert True\n")
-    done = command(
-        "matrix", "--with=toyloop==1.0", "--", "sh", "-c", f"{sys.executable} -m pytest", cwd=project
-    )
-    assert done.returncode == 2
-    assert "other environment" in done.stdout and sys.prefix in done.stdout
+    assert main(["matrix", "--with=toyloop==1.0", "--", "sh", "-c", f"{sys.executable} -m pytest"]) == 2
+    printed = capsys.readouterr().out
+    assert "other environment" in printed and sys.prefix in printed
 
 
+@pytest.mark.parametrize(
+    ("target", "cause", "reason"),
+    [
+        ("job.py", "cannot-import", "libtorch is missing"),
+        ("-m absent", "cannot-run", "no such module: absent"),
+    ],
+)
+def test_a_job_that_cannot_start_is_no_answer(project, monkeypatch, target, cause, reason):
+    write_job(project, "")
+    (project / "broken").mkdir()
+    (project / "broken/torch.py").write_text("raise ImportError('libtorch is missing')")
+    monkeypatch.setenv("PYTHONPATH", "broken")
+    assert main(["matrix", "--start=fork", *target.split()]) == 2
+    (cell,) = cells_in(project / ".hangproof").values()
+    assert (cell["outcome"], cell["cause"]) == ("unavailable", cause) and reason in cell["summary"]
+
+
+@pytest.mark.slow
 def test_a_python_that_is_too_old_to_fork_from_is_watched(project, monkeypatch, capsys):
     monkeypatch.setattr(running, "_OLDEST_FORK_SERVER", Version("4"))
     write_job(project, "if rank == 0:\n    dist.barrier()\ndist.all_reduce(x)\n")
@@ -135,10 +153,10 @@ def test_nothing_outlives_a_matrix(project, number):
         ("--", "name a command"),
     ],
 )
-def test_bad_input_is_refused_before_anything_is_built(project, capsys, args, message):
+def test_bad_input_is_refused_before_anything_is_built(project, empty_cache, capsys, args, message):
     (project / "matrix.md").write_text("my notes")
     before = {path: path.read_bytes() for path in project.iterdir()}
     assert main(["matrix", *args.split()]) == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in project.iterdir()} == before
-    assert not os.listdir(os.environ["HANGPROOF_CACHE"])
+    assert not os.listdir(empty_cache)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -20,14 +21,32 @@ from hangproof.upgrades import files
 from hangproof.upgrades.versions import release
 
 FORMAT = 1
-_STRING = r'"(?:[^"\\\n]|\\.)*"?'
-_COMMENT = re.compile(rf"{_STRING}|((?://|#).*)")
-_LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[\]}}])")
+# Strings and the parser's own comments are matched only so that a # inside them is left alone.
+_HASH_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"?|//.*|/\*(?s:.*?)(?:\*/|\Z)|(#.*)')
+_MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+_T = TypeVar("_T")
+_SPELLINGS = {"passed": "pass", "failed": "fail", "hangs": "hang", "skip": SKIPPED}
 _RESULT = re.compile(r"([^\s(]*)\s*(?:\(([^()]*)\))?")
+
+
+class _StoredFormat(msgspec.Struct):
+    format: int | str
+
+
+class _StoredBaseline(msgspec.Struct):
+    environments: list[Any]
+
+
+class _StoredEntry(msgspec.Struct):
+    # Entries and their values are validated one by one, as msgspec's errors do not name a dict's key.
+    versions: dict[str, Any]
+    results: dict[str, Any]
 
 
 @dataclass
 class Entry:
+    """The results on one set of releases."""
+
     versions: dict[str, str]
     results: dict[str, Result]
 
@@ -36,10 +55,10 @@ class Entry:
 class Baseline:
     entries: list[Entry]
 
-    def result(self, name: str, versions: Versions, packages: Collection[str] | None = None) -> Result | None:
-        """On these releases; else on the newest that are older; else on the oldest. `packages` are those that count."""
+    def result(self, name: str, versions: Versions) -> Result | None:
+        """A row's result on these releases; or else on the newest that are older; or else on the oldest."""
         entries = [entry for entry in self.entries if name in entry.results]
-        counted = sorted(set(versions if packages is None else packages) & versions.keys() - {"python"})
+        counted = sorted(versions.keys() - {"python"})
 
         def order(of: Versions) -> list[Version]:
             return [release(of.get(package, versions[package])) for package in counted]
@@ -53,7 +72,7 @@ class Baseline:
         return nearest.results[name] if nearest else None
 
     def add(self, versions: Versions, results: Mapping[str, Result]) -> None:
-        """What this run did not run stays as it was."""
+        """Add a run's results. A row that did not run keeps the result that it had."""
         kept = {name: r for name, r in results.items() if r.conclusive or r.outcome == "inconclusive"}
         same = next((entry for entry in self.entries if entry.versions == versions), None)
         if same:
@@ -67,7 +86,7 @@ def load(path: Path) -> Baseline:
 
 
 def open_for_saving(path: Path) -> Baseline:
-    """A file that cannot be read as a baseline is an error, so it is never overwritten."""
+    """The baseline to add to. A file that cannot be read as one is an error, so it is never overwritten."""
     files.check_writable(path)
     return load(path) if os.path.exists(path) and os.path.getsize(path) else Baseline([])
 
@@ -91,24 +110,40 @@ def as_text(baseline: Baseline) -> str:
 
 
 def parse(text: str, name: str) -> Baseline:
-    for pattern in (_COMMENT, _LAST_COMMA):  # blanked, so that an error's place stays true
-        text = pattern.sub(lambda match: " " * len(match[1]) if match[1] else match[0], text)
+    """Read JSON that may have comments and trailing commas. `name` is the file's, for errors."""
+    import jsonyx.allow  # here, as the catalogue imports this module and has no use for it
+
+    text = _HASH_COMMENT.sub(
+        lambda match: "" if match[1] else match[0], text
+    )  # jsonyx knows only // and /* */
+    allowed = jsonyx.allow.COMMENTS | jsonyx.allow.TRAILING_COMMA | jsonyx.allow.SURROGATES
+    # Numbers stay text, as a release that is typed without quotes may end in 0.
+    hooks: dict[str, Any] = {"float": str, "int": str, "object": _without_conflicts}
     try:
-        # Numbers stay text, as a release that is typed without quotes may end in 0.
-        return _baseline(json.loads(text, object_pairs_hook=_once_each, parse_float=str, parse_int=str))
-    except json.JSONDecodeError as error:
-        conflict = text[error.pos :].startswith(("<<<<<<<", "=======", ">>>>>>>"))
-        reason = "a merge conflict is unresolved" if conflict else error.msg.lower().removesuffix(" at")
-        raise UsageError(
-            f"the baseline {name} is damaged at line {error.lineno}, column {error.colno}: {reason}"
-        ) from None
+        return from_json(jsonyx.loads(text, allow=allowed, hooks=hooks))
+    except jsonyx.JSONSyntaxError as error:
+        place, reason = f"line {error.lineno}, column {error.colno}", error.msg.lower()
+        if marker := _MERGE_MARKER.search(text):
+            line = text.count("\n", 0, marker.start()) + 1
+            place, reason = f"line {line}, column 1", "a merge conflict is unresolved"
+        raise UsageError(f"the baseline {name} is damaged at {place}: {reason}") from None
     except RecursionError:
         raise UsageError(f"the baseline {name} is damaged: it is nested too deeply") from None
     except UsageError as error:
         raise UsageError(f"cannot use the baseline {name}: {error}") from None
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def from_json(stored: object) -> Baseline:
+    if not isinstance(stored, dict) or not {"format", "environments"} & stored.keys():
+        raise UsageError('it has no "format" and no "environments", so it is some other file')
+    stored_format = _validated(stored, _StoredFormat, "at the top level").format
+    if str(stored_format) != str(FORMAT):
+        raise UsageError(f"it has format {stored_format}, and this hangproof reads {FORMAT}")
+    entries = _validated(stored, _StoredBaseline, "at the top level").environments
+    return Baseline([_entry(entry, f"in environment {n}") for n, entry in enumerate(entries, start=1)])
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if found.setdefault(key, value) != value:
@@ -116,44 +151,31 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _baseline(stored: object) -> Baseline:
-    if not isinstance(stored, dict) or not {"format", "environments"} & stored.keys():
-        raise UsageError('it has no "format" and no "environments", so it is some other file')
-    stored_format = _field(stored, "format", str, "the top level")
-    if stored_format != str(FORMAT):
-        raise UsageError(f"it has format {stored_format}, and this hangproof reads {FORMAT}")
-    entries = []
-    for number, entry in enumerate(_field(stored, "environments", list, "the top level"), start=1):
-        place = f"environment {number}"
-        versions, results = (_field(entry, key, dict, place) for key in ("versions", "results"))
-        entries.append(
-            Entry(
-                {canonicalize_name(key): _field(versions, key, str, place).strip() for key in versions},
-                {
-                    key.strip(): _result(_field(results, key, str, place), f'{place}, "{key}"')
-                    for key in results
-                },
-            )
-        )
-    return Baseline(entries)
+def _validated(value: object, kind: type[_T], place: str) -> _T:
+    """A parsed value as that type, or an error that says what is wrong at that place."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{place}: {error}") from None
 
 
-def _field(owner: object, key: str, kind: type, place: str) -> Any:
-    if not isinstance(owner, dict) or key not in owner:
-        raise UsageError(f'{place} has no "{key}"')
-    if not isinstance(owner[key], kind):
-        wanted = {"str": "text", "list": "a list in [ ]", "dict": "names and values in { }"}[kind.__name__]
-        raise UsageError(f'in {place}, "{key}" must be {wanted}')
-    return owner[key]
+def _entry(value: object, place: str) -> Entry:
+    stored, entry = _validated(value, _StoredEntry, place), Entry({}, {})
+    for package, version in stored.versions.items():
+        entry.versions[canonicalize_name(package)] = _validated(version, str, f'{place}, "{package}"').strip()
+    for row, result in stored.results.items():
+        entry.results[row.strip()] = _result(result, f'{place}, "{row}"')
+    return entry
 
 
-def _result(text: str, place: str) -> Result:
-    text = text.strip().lower()[:200]
+def _result(value: object, place: str) -> Result:
+    """Read an outcome with or without its cause, as in "hang (extra-collective)"."""
+    text = _validated(value, str, place).strip().lower()[:200]
     match = _RESULT.fullmatch(text)
     outcome, cause = match.groups() if match else (text, None)
-    outcome = {"passed": "pass", "failed": "fail", "hangs": "hang", "skip": SKIPPED}.get(outcome, outcome)
+    outcome = _SPELLINGS.get(outcome, outcome)
     try:
         check_choice("result", outcome, OUTCOMES)
     except UsageError as error:
-        raise UsageError(f"in {place}: {error}") from None
+        raise UsageError(f"{place}: {error}") from None
     return Result(outcome, (cause or "").strip() or None)

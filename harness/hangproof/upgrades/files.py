@@ -1,8 +1,9 @@
-"""Files that people keep and edit: read them however they were saved, and replace them whole."""
+"""Read and replace the files that people keep and edit. `what` names a file in errors."""
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import os
 import shutil
 from pathlib import Path
@@ -25,21 +26,19 @@ def read_bytes(path: Path, what: str) -> bytes:
 
 
 def read_text(path: Path, what: str) -> str:
-    return _decode(read_bytes(path, what)).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if 0 in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
+    """The text of a file in UTF-8 or UTF-16, with or without a byte order mark."""
+    data = read_bytes(path, what)
     try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"the {what} {path} is not UTF-8 or UTF-16 at line {line}: save it as UTF-8"
+        ) from None
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file whole or not at all, and keep its permissions."""
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +51,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Find out before a long run, not after it."""
+    """Refuse a path that could not be written, so that a long run does not find out at its end."""
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     if path.is_dir():
         raise UsageError(f"cannot write {path}: it is a folder")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
@@ -16,29 +16,22 @@ from hangproof.model.errors import UsageError
 from hangproof.upgrades import files
 from hangproof.upgrades.choices import package_name
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 _OWN = Path(__file__).with_name("pins.toml")
-_KEYS = {
-    "package": (str, "a name in quotes"),
-    "versions": (str, 'a range such as "<2.3"'),
-    "python": (str, 'a range such as ">=3.9"'),
-    "install": (list, "a list of requirements"),
-    "if_installed": (list, "a list of requirements"),
-    "dependencies": (bool, "true or false"),
-}
 
 
-class Pin(NamedTuple):
+class Pin(msgspec.Struct):
+    """One `[[pin]]` table. docs/upgrades.md explains the keys."""
+
     package: str
-    versions: SpecifierSet
-    python: SpecifierSet
-    install: list[str]
-    if_installed: list[str]
-    dependencies: bool | None
+    versions: str = ""
+    python: str = ""
+    install: tuple[str, ...] = ()
+    if_installed: tuple[str, ...] = ()
+    dependencies: bool | None = None
+
+    def applies_to(self, version: str, python: str) -> bool:
+        on_release = SpecifierSet(self.versions).contains(version, prereleases=True)
+        return on_release and SpecifierSet(self.python).contains(python, prereleases=True)
 
 
 class Plan(NamedTuple):
@@ -47,15 +40,17 @@ class Plan(NamedTuple):
 
 
 def load(own_files: Sequence[Path] = ()) -> list[Pin]:
+    """Our pins and then the user's, as later ones win."""
     return [pin for path in (_OWN, *own_files) for pin in _read(path)]
 
 
 def plan(wanted: Mapping[str, str], pins: Sequence[Pin], python: str, installed: Collection[str]) -> Plan:
+    """What to install for these releases, on a Python of this version that has these packages."""
     requirements: dict[str, str] = {}
     resolves = dict.fromkeys(wanted, True)
     for pin in pins:
         version = wanted.get(pin.package)
-        if version and pin.versions.contains(version, True) and pin.python.contains(python, True):
+        if version and pin.applies_to(version, python):
             if pin.dependencies is not None:
                 resolves[pin.package] = pin.dependencies
             for text in (*pin.install, *pin.if_installed):
@@ -77,35 +72,25 @@ def name_in(requirement: str) -> str:
 def _read(path: Path) -> list[Pin]:
     text = files.read_text(path, "pins file")
     try:
-        tables = tomllib.loads(text)
+        tables = msgspec.toml.decode(text)
         if tables.keys() - {"pin"} or not isinstance(tables.get("pin", []), list):
             raise UsageError("it may have only [[pin]] tables")
-        return [_pin(table, number) for number, table in enumerate(tables.get("pin", []), start=1)]
-    except (ValueError, RecursionError) as error:
+        return [_pin(table, f"pin {number}") for number, table in enumerate(tables.get("pin", []), start=1)]
+    except (UsageError, msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"cannot use the pins file {path}: {error}") from None
 
 
-def _pin(table: Any, number: int) -> Pin:
+def _pin(table: Any, place: str) -> Pin:
     try:
         if not isinstance(table, dict) or "package" not in table:
             raise UsageError("it names no package")
-        for key, value in table.items():
-            check_choice("key", key, _KEYS)
-            if not isinstance(value, _KEYS[key][0]):
-                raise UsageError(f"{key} must be {_KEYS[key][1]}")
-        install, if_installed = (
-            [str(text) for text in table.get(key, [])] for key in ("install", "if_installed")
-        )
-        for text in (*install, *if_installed):
-            name_in(text.replace("{version}", "1"))
-        ranges = (SpecifierSet(table.get(key, "")) for key in ("versions", "python"))
-        return Pin(
-            package_name(table["package"]),
-            next(ranges),
-            next(ranges),
-            install,
-            if_installed,
-            table.get("dependencies"),
-        )
-    except (UsageError, InvalidRequirement, InvalidSpecifier) as error:
-        raise UsageError(f"pin {number}: {error}") from None
+        for key in table:
+            check_choice("key", key, Pin.__struct_fields__)  # unlike msgspec, it suggests the nearest key
+        pin = msgspec.convert(table, Pin)
+        for text in (*pin.install, *pin.if_installed):
+            Requirement(text.replace("{version}", "1"))
+        for text in (pin.versions, pin.python):
+            SpecifierSet(text)
+        return msgspec.structs.replace(pin, package=package_name(pin.package))
+    except (UsageError, msgspec.ValidationError, InvalidRequirement, InvalidSpecifier) as error:
+        raise UsageError(f"{place}: {error}") from None
