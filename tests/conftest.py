@@ -1,9 +1,32 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
 import pytest
 
 import hangproof
 from support import PRELUDE, write_job
 
 pytest.register_assert_rewrite("recordings")
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    """A command to use in place of `python`, where torch's import is not what is tested."""
+    program = str(Path(__file__).with_name("warm_python.py"))
+    with tempfile.TemporaryDirectory() as folder:  # pytest's folders can be too long for a socket's address
+        address = os.path.join(folder, "socket")
+        with subprocess.Popen(
+            [sys.executable, program, "serve", address],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            cwd=folder,
+        ) as server:
+            assert server.stdout.readline() == b"ready\n"
+            yield [sys.executable, "-I", "-S", program, "run", address]
 
 
 @pytest.fixture

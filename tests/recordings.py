@@ -22,6 +22,7 @@ import replay
 
 RECORDED = Path(__file__).parent / "judge/recorded"
 RECORD = struct.Struct("<QBxHIIqqdI")
+CALLED, ACCEPTED, WAITING = 1, 2, 4  # kinds of record
 KEPT_FILES = ("node.json", "ledgers/*.records", "ledgers/*.definitions", "ledgers/*.signals")
 KEPT_OF_RUN_JSON = ("format", "backend", "faults", "start", "world_size", "versions")
 FIELDS = (
@@ -114,10 +115,6 @@ def name_for(test):
     return f"{test.path.stem.removeprefix('test_')}/{name}"
 
 
-# The kinds of record that a rank writes as it makes a call, before it blocks: CALLED, ACCEPTED and WAITING.
-BEFORE_BLOCKING = (1, 2, 4)
-
-
 def order_of_the_run(folder):
     """The rank of each record, in the order in which they were written.
 
@@ -129,7 +126,7 @@ def order_of_the_run(folder):
         rank, now, untimed = int(path.name.split("-")[1]), 0.0, 0
         for _, kind, *_, time, _ in RECORD.iter_unpack(path.read_bytes()):
             untimed += 1
-            if time or (kind in BEFORE_BLOCKING and untimed == 1):
+            if time or (kind in (ACCEPTED, WAITING) and untimed == 1):
                 now = max(now, time)
                 timed += [(now, rank)] * untimed
                 untimed = 0

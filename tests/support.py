@@ -12,7 +12,8 @@ from pathlib import Path
 
 HANGPROOF = [sys.executable, "-m", "hangproof"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
+ONE_NODE = ["--standalone", "--nproc-per-node=2"]
+TWO_RANKS = [*TORCHRUN, *ONE_NODE]
 PRELUDE = """\
 import os, sys, time
 import torch
@@ -59,10 +60,16 @@ def started(*args, cwd, log="log", **options):
         process.wait()
 
 
-def by_shell(script, *args, variables="RANK=$r WORLD_SIZE=2"):
+def by_shell(script, *args, variables="RANK=$r WORLD_SIZE=2", python=(sys.executable,)):
     """A command that starts two ranks as a launch script does. The rendezvous is the job's own business."""
-    each = f"{variables} MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} {sys.executable} {script} {' '.join(args)}"
+    program = " ".join([*python, str(script), *args])
+    each = f"{variables} MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} {program}"
     return ["sh", "-c", f"for r in 0 1; do {each} & done; wait"]
+
+
+def by_torchrun(python, *options):
+    """torchrun and its workers, in that Python. The script and its arguments follow."""
+    return [*python, "-m", "torch.distributed.run", *options, "--no-python", *python]
 
 
 _ports = iter(range(1000))

@@ -1,6 +1,8 @@
 """Hunts on real jobs that pass as written."""
 
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import Phase, find, settings
 
 import hangproof
 from hangproof import strategies
-from support import by_shell, command, marked_lines, report_in, write_job
+from support import ONE_NODE, by_torchrun, command, marked_lines, report_in, write_job
 
 SKIPS_NAN = """
 model = DDP(nn.Linear(4, 1))
@@ -37,13 +39,41 @@ def working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+# The command, on a clock that gains an hour with each trial that it prints. So a budget is a number of
+# trials, however fast the machine is.
+AN_HOUR_A_TRIAL = """
+import re, runpy, time
+monotonic = time.monotonic
+def hours():
+    with open("log") as log:
+        return len(re.findall(r"^ *[0-9.]+ s  ", log.read(), re.MULTILINE))
+time.monotonic = lambda: monotonic() + 3600 * hours()
+runpy.run_module("hangproof", run_name="__main__")
+"""
+
+
+def hunt_for(trials, *args):
+    """Hunt with a budget of that many trials. Return the exit status and the output."""
+    argv = [sys.executable, "-c", AN_HOUR_A_TRIAL, "hunt", "--budget", str(3600 * trials - 1800), *args]
+    with open("log", "w") as log:
+        status = subprocess.run(argv, stderr=log).returncode
+    return status, Path("log").read_text()
+
+
+@pytest.fixture
+def warm_job(warm_python):
+    """The arguments for hunting in job.py as a watched command. A hunt in a script starts new fork servers."""
+    return ["--", *by_torchrun(warm_python, *ONE_NODE), "job.py"]
+
+
 def trials_in(output):
     return [line.split(None, 3)[3] for line in output.splitlines() if line.split()[1:2] == ["s"]]
 
 
-def test_a_finding_is_shrunk_replayed_tested_and_remembered(tmp_path):
+@pytest.mark.slow
+def test_a_finding_is_shrunk_replayed_and_kept_as_a_test(tmp_path):
     write_job(tmp_path, SKIPS_NAN)
-    first = command("hunt", "--seed", "1", "--out", "out", "job.py", cwd=tmp_path)
+    first = command("hunt", "--seed", "1", "--budget", "3600", "--out", "out", "job.py", cwd=tmp_path)
     assert first.returncode == 1, first.stderr
     report = report_in("out")
     assert [(fault["spec"], fault["fired"]) for fault in report["faults"]] == [("nan:rank=1,forward=3", True)]
@@ -58,43 +88,63 @@ def test_a_finding_is_shrunk_replayed_tested_and_remembered(tmp_path):
     with pytest.raises(AssertionError, match="HANG"):
         namespace["test_survives_nan"]()
 
-    again = command("hunt", "job.py", cwd=tmp_path)
-    assert trials_in(again.stderr) == [report["faults"][0]["spec"]]
 
-    for known in Path(".hangproof/hunts").iterdir():
-        known.write_text("{")
-    assert trials_in(command("hunt", "--seed", "1", "job.py", cwd=tmp_path).stderr) == trials_in(first.stderr)
+@pytest.mark.slow
+def test_a_finding_is_remembered_and_a_seed_repeats_its_trials(tmp_path, warm_job):
+    write_job(tmp_path, SKIPS_NAN.replace("step >= 2", "True").replace("12, 4", "3, 4"))
+    options = ["hunt", "--kind", "nan", "--budget", "3600"]
+    first = trials_in(command(*options, "--seed", "1", *warm_job, cwd=tmp_path).stderr)
+    assert len(first) > 1
+    assert trials_in(command(*options, *warm_job, cwd=tmp_path).stderr) == ["nan:rank=1,forward=1"]
+
+    (memory,) = Path(".hangproof/hunts").iterdir()
+    memory.write_text("{")
+    assert trials_in(command(*options, "--seed", "1", *warm_job, cwd=tmp_path).stderr) == first
 
 
-def test_with_no_finding_it_says_what_was_covered_and_sets_stock_failures_apart(tmp_path):
-    script = write_job(tmp_path, SKIPS_NAN)
-    verdict = hangproof.hunt(script, args=["--fixed"], budget=35, out="out")
-    hunt = report_in("out")["hunt"]
-    assert (verdict.outcome, verdict.faults, hunt["not_covered"]) == ("pass", [], [])
+@pytest.mark.slow
+def test_with_no_finding_it_says_what_was_covered_and_sets_common_failures_apart(tmp_path, warm_job):
+    write_job(tmp_path, SKIPS_NAN)
+    status, said = hunt_for(12, "--out", "out", *warm_job, "--fixed")
+    report = report_in("out")
+    hunt = report["hunt"]
+    assert (status, report["outcome"], report["faults"], hunt["not_covered"]) == (0, "pass", [], []), said
+    assert hunt["trials"] == 12
     assert "nan at forward (job.py:13)" in hunt["covered"]
     assert [finding["cause"] for finding in hunt["apart"]] == ["uneven-steps"]
-    assert "Not covered: disk-full, as the job has no checkpoint write." in verdict.report
-    asked = hangproof.hunt(script, args=["--fixed"], kinds=["short-data"], check=False)
-    assert [fault["spec"] for fault in asked.faults] == ["short-data:rank=1,batch=1"]
+    assert "Not covered: disk-full, as the job has no checkpoint write." in said
 
 
+def test_a_common_failure_is_a_finding_when_its_kind_is_asked_for(tmp_path, warm_job):
+    write_job(tmp_path, SKIPS_NAN)
+    done = command(
+        "hunt", "--kind", "short-data", "--budget", "3600", "--out", "out", *warm_job, cwd=tmp_path
+    )
+    assert done.returncode == 1, done.stderr
+    assert [fault["spec"] for fault in report_in("out")["faults"]] == ["short-data:rank=1,batch=1"]
+
+
+@pytest.mark.slow
 def test_a_loss_that_is_compared_on_each_rank(tmp_path):
-    verdict = hangproof.hunt(write_job(tmp_path, SAVES_IF_BEST), kinds=["skew"], expect="hang")
+    verdict = hangproof.hunt(write_job(tmp_path, SAVES_IF_BEST), kinds=["skew"], budget=3600, expect="hang")
     assert verdict.faults[0]["spec"] == "skew:rank=1,metric=mse_loss,nth=2,by=1000"
     assert [verdict.sites[0].line] == marked_lines("job.py")
 
 
 def test_a_job_that_fails_by_itself_is_reported_as_that(tmp_path):
     with pytest.raises(hangproof.JobFailed, match="That is with no fault") as raised:
-        hangproof.hunt(write_job(tmp_path, "dist.broadcast(x, src=rank)\n"))
+        hangproof.hunt(write_job(tmp_path, "1 / 0\n", prelude=""))
     assert raised.value.verdict.faults == []
 
 
 KEEPS_FILES = """
 import pathlib, shutil
 elsewhere = pathlib.Path(sys.argv[1])
-assert torch.load("best.pt") == torch.load(elsewhere / "best.pt") == "the user's"
-assert not os.path.exists("logs") and os.listdir("old") == ["epoch"]
+try:
+    assert torch.load("best.pt") == torch.load(elsewhere / "best.pt") == "the user's"
+    assert not os.path.exists("logs") and os.listdir("old") == ["epoch"]
+except Exception:
+    dist.broadcast(x, src=rank)  # a hang is a finding, and a crash is not
 dist.barrier()
 if rank == 0:
     os.makedirs("logs/run")
@@ -108,8 +158,8 @@ assert os.path.isdir("logs/run") and not os.path.exists("old")
 """
 
 
-@pytest.mark.parametrize("launcher", ["script", "command"])
-def test_no_trial_sees_anothers_files_or_touches_the_users(tmp_path, tmp_path_factory, launcher):
+@pytest.mark.parametrize("launcher", [pytest.param("script", marks=pytest.mark.slow), "command"])
+def test_no_trial_sees_anothers_files_or_touches_the_users(tmp_path, tmp_path_factory, warm_job, launcher):
     import torch
 
     elsewhere = tmp_path_factory.mktemp("checkpoints")
@@ -117,24 +167,16 @@ def test_no_trial_sees_anothers_files_or_touches_the_users(tmp_path, tmp_path_fa
     (tmp_path / "old/epoch").touch()
     for folder in (tmp_path, elsewhere):
         torch.save("the user's", folder / "best.pt")
-    script = write_job(tmp_path, KEEPS_FILES)
-    target = [script, elsewhere] if launcher == "script" else ["--", *by_shell(script, str(elsewhere))]
-    done = command(
-        "hunt",
-        "--kind",
-        "short-data" if launcher == "command" else "disk-full",
-        "--out",
-        "out",
-        *target,
-        cwd=tmp_path,
-    )
-    assert done.returncode == 0, done.stderr
-    assert len(trials_in(done.stderr)) >= 2 * (launcher == "script")
+    write_job(tmp_path, KEEPS_FILES)
+    target = ["job.py"] if launcher == "script" else warm_job
+    status, said = hunt_for(2, "--kind", "disk-full", "--out", "out", *target, elsewhere)
+    assert (status, len(trials_in(said))) == (0, 2), said
     assert torch.load("best.pt") == torch.load(elsewhere / "best.pt") == "the user's"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.pt", "job.py", "old", "out"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.pt", "job.py", "log", "old", "out"]
     assert [path.name for path in (*elsewhere.iterdir(), *Path("old").iterdir())] == ["best.pt", "epoch"]
 
 
+@pytest.mark.slow
 def test_the_strategy_finds_the_same_with_hypothesis_itself(tmp_path):
     script = write_job(tmp_path, SAVES_IF_BEST)
 

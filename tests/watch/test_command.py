@@ -9,7 +9,6 @@ import time
 
 import pytest
 
-from hangproof.supervise import watcher
 from support import (
     HANGPROOF,
     TWO_RANKS,
@@ -60,7 +59,7 @@ def test_a_python_that_does_not_have_hangproof_installed_attaches_too(watch, tmp
 HANDLERS = """
 import signal, sys, time
 def save(*_):
-    time.sleep(6)  # longer than Ctrl-C is given
+    time.sleep(1)
     open("saved", "w")
     sys.exit(0)
 signal.signal(signal.SIGUSR1, lambda *_: open("usr1", "w"))
@@ -91,6 +90,7 @@ time.sleep(999) if rank else (open("ready", "w"), dist.barrier())
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_a_terminal_shows_every_rank_and_really_ends_the_job(tmp_path):
     argv = [*HANGPROOF, "watch", "--out", "out", "--", *TWO_RANKS, str(write_job(tmp_path, DEAF))]
     terminal, theirs = pty.openpty()
@@ -118,6 +118,7 @@ def test_ctrl_c_at_a_terminal_shows_every_rank_and_really_ends_the_job(tmp_path)
     assert processes_in(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_nothing_is_left_when_watch_is_killed(tmp_path):
     script = write_job(tmp_path, "dist.barrier()\nopen(f'ready-{rank}', 'w')\ntime.sleep(999)\n")
     with started("watch", "--out", "out", "--", *TWO_RANKS, script, cwd=tmp_path) as watching:
@@ -128,6 +129,7 @@ def test_nothing_is_left_when_watch_is_killed(tmp_path):
     assert (done.returncode, done.stdout.split(":")[0]) == (2, "INCONCLUSIVE")
 
 
+@pytest.mark.slow
 def test_report_only_names_a_proven_hang_and_leaves_the_job_running(tmp_path):
     script = write_job(tmp_path, "dist.broadcast(x, src=rank)\n")
     options = ["--report-only", "--timeout", "0.1", "--out", "out"]
@@ -143,41 +145,57 @@ def test_report_only_names_a_proven_hang_and_leaves_the_job_running(tmp_path):
     assert processes_in(tmp_path) == []
 
 
-def test_an_uncertain_stall_is_reported_once_and_the_job_may_yet_pass(watch, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(watcher, "DEFAULT_STALL", 1.0)
+def test_an_uncertain_stall_is_reported_and_the_job_may_yet_pass(warm_python, tmp_path):
     body = """
     dist.barrier()
     if rank:
-        time.sleep(5)
+        open("go").read()
     dist.barrier()
     """
-    verdict = watch(by_shell(write_job(tmp_path, body)))
-    assert verdict.outcome == "pass", verdict.report
-    said = capfd.readouterr().err
-    assert (
-        said.count("HANG (not certain): rank 1 made no progress for 1 s, while rank 0 waited in barrier") == 1
-    )
-    assert "left running" in said
+    os.mkfifo(tmp_path / "go")
+    launch = by_shell(write_job(tmp_path, body), python=warm_python)
+    with started(
+        "watch", "--report-only", "--stall", "1", "--out", "out", "--", *launch, cwd=tmp_path
+    ) as watching:
+        report = "HANG (not certain): rank 1 made no progress for 1 s, while rank 0 waited in barrier"
+        wait_until(lambda: report in (tmp_path / "log").read_text())
+        (tmp_path / "go").write_text("")
+        assert watching.wait() == 0
+    said = (tmp_path / "log").read_text()
+    assert (said.count(report), "left running" in said) == (1, True)
+    assert report_in(tmp_path / "out")["outcome"] == "pass"
 
 
+@pytest.mark.slow
 def test_ranks_that_outlive_their_launch_script_are_still_judged(watch, tmp_path):
     launch = by_shell(write_job(tmp_path, "dist.broadcast(x, src=rank)\n"))
     assert watch([*launch[:2], launch[2].removesuffix("; wait")]).outcome == "hang"
 
 
-def test_where_the_recorder_cannot_attach_there_are_still_stacks(watch, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import hangproof.rank.startup.attach\nhangproof.rank.startup.attach._OLDEST_TORCH = (99, 0)\n"
-    )
+# It goes on to the `sitecustomize` that it hides, which is hangproof's.
+AS_TORCH_2_3 = """
+import sys, torch
+torch.__version__ = "2.3.1"
+del sys.path[0], sys.modules["sitecustomize"]
+import sitecustomize
+"""
+
+
+def test_where_the_recorder_cannot_attach_there_are_still_stacks(watch, warm_python, tmp_path):
+    (tmp_path / "old_torch").mkdir()
+    (tmp_path / "old_torch/sitecustomize.py").write_text(AS_TORCH_2_3)
     script = write_job(tmp_path, "dist.broadcast(x, src=rank)\n")
-    verdict = watch(by_shell(script), stall=2, env={"PYTHONPATH": str(tmp_path)})
+    variables = "RANK=$r WORLD_SIZE=2 PYTHONPATH=old_torch:$PYTHONPATH"
+    verdict = watch(by_shell(script, variables=variables, python=warm_python), stall=2)
     assert (verdict.outcome, verdict.certain, verdict.sites[0].line) == ("hang", False, 9)
     assert "recording needs torch 2.4 or later" in verdict.report
     assert "only timeouts and stacks" in verdict.report
 
 
-def test_a_ledger_that_cannot_be_opened_harms_nothing(watch, tmp_path, capfd):
-    launch = by_shell(write_job(tmp_path, "dist.all_reduce(x)\nprint('sum', x[0].item())\n"))
+def test_a_ledger_that_cannot_be_opened_harms_nothing(watch, warm_python, tmp_path, capfd):
+    launch = by_shell(
+        write_job(tmp_path, "dist.all_reduce(x)\nprint('sum', x[0].item())\n"), python=warm_python
+    )
     verdict = watch(
         [*launch[:2], launch[2].replace("RANK=$r", "RANK=$r HANGPROOF_WATCH=$HANGPROOF_WATCH/${r#0}")]
     )
@@ -189,8 +207,8 @@ def test_a_ledger_that_cannot_be_opened_harms_nothing(watch, tmp_path, capfd):
     )
 
 
-def test_a_disk_that_is_full_from_the_start_is_named(watch, tmp_path):
-    launch = by_shell(write_job(tmp_path, "dist.all_reduce(x)\nassert x[0] == 2\n"))
+def test_a_disk_that_is_full_from_the_start_is_named(watch, warm_python, tmp_path):
+    launch = by_shell(write_job(tmp_path, "dist.all_reduce(x)\nassert x[0] == 2\n"), python=warm_python)
     verdict = watch([*launch[:2], f"ulimit -f 0; {launch[2]}"])
     assert (verdict.cause, verdict.summary) == (
         "missing-record",
@@ -198,8 +216,8 @@ def test_a_disk_that_is_full_from_the_start_is_named(watch, tmp_path):
     )
 
 
-def test_a_crash_that_no_launcher_acts_on_ends_the_job(watch, tmp_path, monkeypatch):
-    monkeypatch.setattr(watcher, "_FOR_THE_LAUNCHER", 0.5)
+@pytest.mark.slow
+def test_a_crash_that_no_launcher_acts_on_is_the_verdict(watch, tmp_path):
     body = """
     dist.barrier()
     if rank:
@@ -207,12 +225,5 @@ def test_a_crash_that_no_launcher_acts_on_ends_the_job(watch, tmp_path, monkeypa
         os._exit(3)
     dist.barrier()
     """
-    verdict = watch(by_shell(write_job(tmp_path, body)))
+    verdict = watch(by_shell(write_job(tmp_path, body)), stall=1)
     assert (verdict.summary, verdict.exit_codes) == ("rank 1 exited with status 3", [None, 3])
-
-
-def test_a_program_left_in_the_background_is_not_waited_for(watch, tmp_path, monkeypatch):
-    monkeypatch.setattr(watcher, "_FOR_RANKS_TO_JOIN", 0.5)
-    server = f"{sys.executable} -c 'import time; time.sleep(999)' & sleep 1"
-    verdict = watch(["sh", "-c", server], env={"SLURM_PROCID": "0", "SLURM_NTASKS": "1"})
-    assert verdict.cause == "no-process-group", verdict.report

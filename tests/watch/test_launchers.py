@@ -1,10 +1,13 @@
-"""The same answer under every launcher, with nothing changed in the job."""
+"""The same answer under every launcher, with nothing changed in the job.
+
+Each launcher starts cold once. For the other cases it runs in the warm Python.
+"""
 
 import sys
 
 import pytest
 
-from support import PRELUDE, TORCHRUN, TWO_RANKS, by_shell, free_port, marked_lines, write_job
+from support import ONE_NODE, PRELUDE, TWO_RANKS, by_shell, by_torchrun, free_port, marked_lines, write_job
 
 BUG = """
 dist.all_reduce(x)
@@ -25,6 +28,7 @@ if __name__ == "__main__":
     {launch}
 """
 MP_SPAWN = "torch.multiprocessing.spawn(main, [url], 2)"
+MP_FORK = "torch.multiprocessing.start_processes(main, [url], 2, start_method='fork')"
 PROCESSES = (
     "ranks = [torch.multiprocessing.Process(target=main, args=(r, url)) for r in range(2)]\n"
     "    [process.start() for process in ranks], [process.join() for process in ranks]"
@@ -52,7 +56,7 @@ if __name__ == "__main__":
 ACCELERATE = """
 import sys, torch, accelerate
 accelerator = accelerate.Accelerator(cpu=True)
-if not accelerator.is_main_process and "--fixed" not in sys.argv:
+if not accelerator.is_main_process:
     accelerator.gather(torch.ones(1))  # here
 accelerator.wait_for_everyone()
 accelerator.end_training()
@@ -60,7 +64,7 @@ accelerator.end_training()
 UNDER_SRUN = PRELUDE.replace('"gloo"', '"gloo", rank=int(os.environ["SLURM_PROCID"]), world_size=2')
 
 
-def spawned(folder, body, launch=MP_SPAWN, before=""):
+def spawned(folder, body, launch=MP_FORK, before=""):
     indented = "".join(f"    {line}\n" for line in body.strip().splitlines())
     return write_job(
         folder, SPAWNED.format(body=indented, launch=launch, port=free_port(), before=before), ""
@@ -73,43 +77,66 @@ def accelerate_launch(script):
     return [*launch, f"--main_process_port={free_port()}", script]
 
 
-LAUNCHERS = {
-    "torchrun": lambda at, *args: [*TWO_RANKS, write_job(at, BUG), *args],
-    "a shell script": lambda at, *args: by_shell(write_job(at, BUG), *args),
-    "srun's variables, and PYTHONPATH overwritten": lambda at, *args: by_shell(
-        write_job(at, BUG, UNDER_SRUN), *args, variables="SLURM_PROCID=$r SLURM_NTASKS=2 PYTHONPATH=."
+def lightning(folder, strategy):
+    return [sys.executable, write_job(folder, LIGHTNING.format(strategy=strategy), "")]
+
+
+def assert_hangs_at_the_marked_line(verdict):
+    assert (verdict.outcome, verdict.certain, verdict.culprit_ranks) == ("hang", True, [1]), verdict.report
+    assert ([verdict.sites[0].line], verdict.world_size) == (marked_lines("job.py"), 2)
+
+
+def assert_passes(verdict):
+    assert (verdict.outcome, verdict.exit_codes, verdict.notes) == ("pass", [0, 0], []), verdict.report
+
+
+COLD = {
+    "torchrun": lambda at: [*TWO_RANKS, write_job(at, BUG)],
+    "a shell script with srun's variables, and PYTHONPATH overwritten": lambda at: by_shell(
+        write_job(at, BUG, UNDER_SRUN), variables="SLURM_PROCID=$r SLURM_NTASKS=2 PYTHONPATH=."
     ),
-    "mp.spawn": lambda at, *args: [sys.executable, spawned(at, BUG), *args],
-    "forked processes": lambda at, *args: [sys.executable, spawned(at, BUG, PROCESSES), *args],
-    "ddp": lambda at, *args: [sys.executable, write_job(at, LIGHTNING.format(strategy="ddp"), ""), *args],
-    "ddp_spawn": lambda at, *args: [
-        sys.executable,
-        write_job(at, LIGHTNING.format(strategy="ddp_spawn"), ""),
-        *args,
-    ],
-    "accelerate": lambda at, *args: [*accelerate_launch(write_job(at, ACCELERATE, "")), *args],
+    "mp.spawn": lambda at: [sys.executable, spawned(at, BUG, MP_SPAWN)],
+    "ddp": lambda at: lightning(at, "ddp"),
+    "ddp_spawn": lambda at: lightning(at, "ddp_spawn"),
+    "accelerate": lambda at: accelerate_launch(write_job(at, ACCELERATE, "")),
+}
+WARM = {
+    "torchrun": lambda python, at, *args: [*by_torchrun(python, *ONE_NODE), write_job(at, BUG), *args],
+    "a shell script": lambda python, at, *args: by_shell(write_job(at, BUG), *args, python=python),
+    "srun's variables": lambda python, at, *args: by_shell(
+        write_job(at, BUG, UNDER_SRUN), *args, variables="SLURM_PROCID=$r SLURM_NTASKS=2", python=python
+    ),
+    "start_processes": lambda python, at, *args: [*python, spawned(at, BUG), *args],
+    "forked processes": lambda python, at, *args: [*python, spawned(at, BUG, PROCESSES), *args],
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
-def test_a_hang_is_named(watch, tmp_path, launcher):
-    verdict = watch(launcher(tmp_path))
-    assert (verdict.outcome, verdict.certain, verdict.culprit_ranks) == ("hang", True, [1]), verdict.report
-    assert [verdict.sites[0].line] == marked_lines(tmp_path / "job.py")
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", COLD.values(), ids=COLD)
+def test_a_hang_is_named_after_a_cold_start(watch, tmp_path, launcher):
+    assert_hangs_at_the_marked_line(watch(launcher(tmp_path)))
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS.values(), ids=LAUNCHERS)
-def test_its_fix_passes(watch, tmp_path, launcher):
-    verdict = watch(launcher(tmp_path, "--fixed"))
-    assert (verdict.outcome, verdict.exit_codes, verdict.notes) == ("pass", [0, 0], []), verdict.report
+@pytest.mark.parametrize("launcher", WARM.values(), ids=WARM)
+def test_a_hang_is_named_and_its_fix_passes(watch, warm_python, tmp_path, launcher):
+    assert_hangs_at_the_marked_line(watch(launcher(warm_python, tmp_path)))
+    assert_passes(watch(launcher(warm_python, tmp_path, "--fixed")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])  # ddp_fork has ddp_spawn's launcher
+def test_lightning_fits_and_then_tests(watch, warm_python, tmp_path, strategy):
+    _, script = lightning(tmp_path, strategy)
+    assert_passes(watch([*warm_python, script, "--fixed"]))
 
 
 RESTARTED = """
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-store = dist.PrefixStore(str(attempt), next(dist.rendezvous("env://"))[0])  # gloo would find stale addresses
 rank = int(os.environ["RANK"])
 if (attempt, rank) == (0, 1):
     sys.exit(3)
+import torch, torch.distributed as dist
+store = dist.PrefixStore(str(attempt), next(dist.rendezvous("env://"))[0])  # gloo would find stale addresses
 dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
 x = torch.ones(4)
 try:
@@ -122,16 +149,38 @@ finally:
 """
 
 
-@pytest.mark.parametrize("args", [[], ["--fixed"]], ids=["then hangs", "then passes"])
-def test_a_job_that_is_restarted_twice(watch, tmp_path, args):
-    script = write_job(tmp_path, RESTARTED + BUG, "import os, sys, torch, torch.distributed as dist\n")
-    verdict = watch([*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=2", script, *args])
-    assert verdict.outcome == ("pass" if args else "hang"), verdict.report
-    assert [site.line for site in verdict.sites[:1]] == ([] if args else marked_lines(script))
-    assert verdict.notes == [
-        "attempt 1 of 3 ended as crash: rank 1 exited with status 3",
-        "attempt 2 of 3 ended as crash: rank 0 died of SIGKILL",
-    ]
+RESTARTS = """
+import os, runpy, torch
+def main(rank):
+    os.environ["RANK"] = str(rank)
+    runpy.run_path("job.py")
+for attempt, port in enumerate({ports}):
+    os.environ.update(TORCHELASTIC_RESTART_COUNT=str(attempt), MASTER_PORT=str(port))
+    try:
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+    except torch.multiprocessing.ProcessExitedException:
+        pass
+"""
+EARLIER_ATTEMPTS = [
+    "attempt 1 of 3 ended as crash: rank 1 exited with status 3",
+    "attempt 2 of 3 ended as crash: rank 0 died of SIGKILL",
+]
+
+
+@pytest.mark.slow
+def test_a_job_that_torchrun_restarts_twice_and_that_then_hangs(watch, tmp_path):
+    verdict = watch(
+        [*TWO_RANKS, "--max-restarts=2", write_job(tmp_path, RESTARTED + BUG, "import os, sys\n")]
+    )
+    assert_hangs_at_the_marked_line(verdict)
+    assert verdict.notes == EARLIER_ATTEMPTS
+
+
+def test_a_job_that_is_restarted_twice_and_then_passes(watch, warm_python, tmp_path):
+    write_job(tmp_path, RESTARTED + BUG, "import os, sys\n")
+    launcher = write_job(tmp_path, RESTARTS.format(ports=[free_port() for _ in range(3)]), "", "launch.py")
+    verdict = watch([*warm_python, launcher, "--fixed"], env={"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"})
+    assert (verdict.outcome, verdict.notes) == ("pass", EARLIER_ATTEMPTS), verdict.report
 
 
 RAISES = "if rank == 1:\n    raise ValueError('bad batch')  # here\ntime.sleep(999)\n"
@@ -142,17 +191,22 @@ LEAVES = "if rank == 1:\n    sys.exit(0)\ndist.all_reduce(x)  # here\n"
 @pytest.mark.parametrize(
     ("launcher", "cause"),
     [
-        (lambda at: [*TWO_RANKS, write_job(at, RAISES)], "exception"),
-        (lambda at: [sys.executable, spawned(at, RAISES)], "exception"),
-        (lambda at: [sys.executable, spawned(at, "pass", before="assert rank == 0  # here")], "exception"),
-        (lambda at: [sys.executable, spawned(at, KILLED)], "killed"),
-        (lambda at: by_shell(write_job(at, "dist.barrier()\n" + KILLED)), "killed"),
-        (lambda at: [*TWO_RANKS, write_job(at, "dist.barrier()\n" + LEAVES)], "skipped-collective"),
+        pytest.param(lambda _, at: [*TWO_RANKS, write_job(at, RAISES)], "exception", marks=pytest.mark.slow),
+        (lambda python, at: [*python, spawned(at, RAISES)], "exception"),
+        (lambda python, at: [*python, spawned(at, "pass", before="assert rank == 0  # here")], "exception"),
+        (lambda python, at: [*python, spawned(at, KILLED)], "killed"),
+        (lambda python, at: by_shell(write_job(at, "dist.barrier()\n" + KILLED), python=python), "killed"),
+        (
+            lambda python, at: [*by_torchrun(python, *ONE_NODE), write_job(at, "dist.barrier()\n" + LEAVES)],
+            "skipped-collective",
+        ),
     ],
-    ids=["torchrun", "mp.spawn", "before joining", "killed", "killed under a shell", "leaves early"],
+    ids=["torchrun", "start_processes", "before joining", "killed", "killed under a shell", "leaves early"],
 )
-def test_the_first_failure_is_blamed_and_not_the_ranks_that_it_took_down(watch, tmp_path, launcher, cause):
-    verdict = watch(launcher(tmp_path))
+def test_the_first_failure_is_blamed_and_not_the_ranks_that_it_took_down(
+    watch, warm_python, tmp_path, launcher, cause
+):
+    verdict = watch(launcher(warm_python, tmp_path))
     assert (verdict.cause, verdict.culprit_ranks) == (cause, [1]), verdict.report
     assert [site.line for site in verdict.sites[:1]] == marked_lines(tmp_path / "job.py")
 
@@ -179,11 +233,18 @@ while not os.path.exists("ended"):
         (3, "sys.exit(4)", "rank 0 exited with status 3"),
     ],
 )
-def test_a_rank_that_is_stopped_as_it_exits_keeps_its_own_status(watch, tmp_path, status, failure, summary):
-    verdict = watch([sys.executable, spawned(tmp_path, LINGERS.format(status=status, failure=failure))])
+@pytest.mark.slow
+def test_a_rank_that_is_stopped_as_it_exits_keeps_its_own_status(
+    watch, warm_python, tmp_path, status, failure, summary
+):
+    script = spawned(
+        tmp_path, LINGERS.format(status=status, failure=failure), MP_SPAWN
+    )  # a fork runs no atexit
+    verdict = watch([*warm_python, script])
     assert verdict.summary == summary, verdict.report
 
 
+@pytest.mark.slow
 def test_a_correct_job_does_not_lose_the_race_between_gloo_and_pythons_exit(watch, tmp_path):
     body = """
     def last_call():
@@ -195,46 +256,52 @@ def test_a_correct_job_does_not_lose_the_race_between_gloo_and_pythons_exit(watc
     dist.barrier()
     __import__("atexit").register(last_call)
     """
-    verdict = watch([*TWO_RANKS, write_job(tmp_path, body)])
-    assert (verdict.outcome, verdict.exit_codes) == ("pass", [0, 0]), verdict.report
+    assert_passes(watch([*TWO_RANKS, write_job(tmp_path, body)]))
 
 
-def test_a_rank_whose_ledger_filled_the_disk_is_not_taken_for_dead(watch, tmp_path):
+def test_a_rank_whose_ledger_filled_the_disk_is_not_taken_for_dead(watch, warm_python, tmp_path):
     body = """
     import resource
     dist.barrier()
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     dist.all_reduce(x)
     """
-    verdict = watch(by_shell(write_job(tmp_path, body)))
+    verdict = watch(by_shell(write_job(tmp_path, body), python=warm_python))
     assert (verdict.outcome, verdict.cause) == ("inconclusive", "missing-record"), verdict.report
 
 
-def test_a_rank_that_never_reaches_the_rendezvous(watch, tmp_path):
+def test_a_rank_that_never_reaches_the_rendezvous(watch, warm_python, tmp_path):
     stuck = "rank and __import__('threading').Event().wait()  # here"
-    verdict = watch([sys.executable, spawned(tmp_path, "pass", before=stuck)], stall=3)
+    verdict = watch([*warm_python, spawned(tmp_path, "pass", before=stuck)], stall=2)
     assert (verdict.cause, verdict.certain, verdict.culprit_ranks) == ("stalled-rank", False, [1])
     assert "rank 0 waited in init_process_group" in verdict.summary
     assert [verdict.sites[0].line] == marked_lines(tmp_path / "job.py")
 
 
-def test_a_rank_that_was_never_started(watch, tmp_path):
-    verdict = watch(by_shell(write_job(tmp_path, ""), variables="RANK=$r WORLD_SIZE=3"), stall=3)
+def test_a_rank_that_was_never_started(watch, warm_python, tmp_path):
+    verdict = watch(
+        by_shell(write_job(tmp_path, ""), variables="RANK=$r WORLD_SIZE=3", python=warm_python), stall=2
+    )
     assert (verdict.cause, verdict.certain, verdict.culprit_ranks) == ("rendezvous", False, [2]), (
         verdict.report
     )
 
 
-def test_another_program_with_a_ranks_variables_is_not_taken_for_it(watch, tmp_path):
-    script = write_job(tmp_path, "dist.barrier()\n")
-    late = f"sh -c '{sys.executable} -c pass; sleep $(($RANK * 5)); {sys.executable} \"$1\"'"
-    command = by_shell(script)
-    command[2] = command[2].replace(f"{sys.executable} {script}", f"{late} - {script}")
-    verdict = watch(command)
-    assert verdict.outcome == "pass", verdict.report
+def test_another_program_with_a_ranks_variables_is_not_taken_for_it(watch, warm_python, tmp_path):
+    """Rank 0 waits in the rendezvous, for longer than a proof takes, when rank 1's first program has exited."""
+    script = write_job(tmp_path, "dist.barrier()\n", "open('started', 'w')\n" + PRELUDE)
+    (tmp_path / "start.sh").write_text(f"""
+        {sys.executable} -c pass
+        if [ $RANK = 1 ]; then
+            until [ -e started ]; do sleep 0.05; done
+            sleep 1.5
+        fi
+        {" ".join(warm_python)} "$1"
+    """)
+    assert_passes(watch(by_shell(script, python=["sh", "start.sh"])))
 
 
-def test_a_silent_desync_is_kept_through_many_later_groups(watch, tmp_path):
+def test_a_silent_desync_is_kept_through_many_later_groups(watch, warm_python, tmp_path):
     body = """
     def first():
         dist.all_reduce(x)  # here
@@ -248,5 +315,5 @@ def test_a_silent_desync_is_kept_through_many_later_groups(watch, tmp_path):
         dist.barrier()
         time.sleep(0.1)
     """
-    verdict = watch(by_shell(write_job(tmp_path, body)))
+    verdict = watch(by_shell(write_job(tmp_path, body), python=warm_python))
     assert (verdict.outcome, verdict.cause) == ("desync", "reordered-collectives"), verdict.report

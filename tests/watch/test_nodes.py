@@ -8,7 +8,17 @@ import threading
 
 import pytest
 
-from support import TORCHRUN, command, free_port, marked_lines, report_in, started, wait_until, write_job
+from support import (
+    TORCHRUN,
+    by_torchrun,
+    command,
+    free_port,
+    marked_lines,
+    report_in,
+    started,
+    wait_until,
+    write_job,
+)
 
 HANG = """
 for step in range(3):
@@ -23,28 +33,22 @@ import time
 now, now_ns = time.time, time.time_ns
 time.time, time.time_ns = lambda: now() - 86400, lambda: now_ns() - 86400 * 10**9
 """
+COLD = None  # in place of the warm Python
 SAME = ("outcome", "cause", "certain", "culprit_ranks", "sites", "summary", "world_size", "first_divergence")
 
 
 @contextlib.contextmanager
-def two_nodes(folder, body, outs, *options, per_node=1):
+def two_nodes(python, folder, body, outs, *options, per_node=1):
     script, port = write_job(folder, body), free_port()
     (folder / "clock").mkdir(exist_ok=True)
     (folder / "clock/sitecustomize.py").write_text(WRONG_CLOCK)
     with contextlib.ExitStack() as stack:
         nodes = []
         for node, out in enumerate(outs):
-            agent = [*TORCHRUN, "--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={per_node}"]
-            argv = [
-                "watch",
-                "--out",
-                out,
-                *options,
-                "--",
-                *agent,
-                "--master-addr=127.0.0.1",
-                f"--master-port={port}",
-            ]
+            layout = ["--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={per_node}"]
+            layout += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+            agent = [*TORCHRUN, *layout] if python is COLD else by_torchrun(python, *layout)
+            argv = ["watch", "--out", out, *options, "--", *agent]
             env = {**os.environ, **({"PYTHONPATH": str(folder / "clock")} if node else {})}
             nodes.append(stack.enter_context(started(*argv, script, cwd=folder, log=f"log-{node}", env=env)))
         yield nodes
@@ -60,8 +64,8 @@ def explained(folder, *paths):
     return done.returncode, answer(folder / "explained")
 
 
-def test_shared_or_merged_later_the_verdict_is_the_same_and_a_missing_node_is_named(tmp_path):
-    with two_nodes(tmp_path, HANG, ["shared", "shared"], per_node=2) as nodes:
+def test_shared_or_merged_later_the_verdict_is_the_same_and_a_missing_node_is_named(warm_python, tmp_path):
+    with two_nodes(warm_python, tmp_path, HANG, ["shared", "shared"], per_node=2) as nodes:
         assert [node.wait() for node in nodes] == [1, 1]
     whole = answer(tmp_path / "shared")
     assert [whole[name] for name in SAME[:4]] == ["hang", "extra-collective", True, [3]]
@@ -70,7 +74,7 @@ def test_shared_or_merged_later_the_verdict_is_the_same_and_a_missing_node_is_na
     assert explained(tmp_path, "shared") == (1, whole)
 
     # Node 1 proves it alone. Ending its ranks brings down those of node 0, which saw nothing.
-    with two_nodes(tmp_path, HANG, ["a", "b"], per_node=2) as nodes:
+    with two_nodes(warm_python, tmp_path, HANG, ["a", "b"], per_node=2) as nodes:
         assert [node.wait() for node in nodes] == [1, 1]
     (tmp_path / "job.py").unlink()
     assert explained(tmp_path, "a", "b") == explained(tmp_path, "b", "a") == (1, whole)
@@ -84,8 +88,9 @@ def test_shared_or_merged_later_the_verdict_is_the_same_and_a_missing_node_is_na
 CYCLE = "dist.barrier()\nopen(f'ready-{rank}', 'w')\ndist.send(x, 1 - rank)  # here\n"
 
 
+@pytest.mark.slow
 def test_a_node_alone_is_not_certain_of_what_the_merged_folders_prove(tmp_path):
-    with two_nodes(tmp_path, CYCLE, ["a", "b"], "--stall", "3") as nodes:
+    with two_nodes(COLD, tmp_path, CYCLE, ["a", "b"], "--stall", "3") as nodes:
         assert [node.wait() for node in nodes] == [1, 1]
     alone = [answer(tmp_path / out) for out in "ab"]
     assert [entry["certain"] for entry in alone] == [False, False]
@@ -97,7 +102,7 @@ def test_a_node_alone_is_not_certain_of_what_the_merged_folders_prove(tmp_path):
 STALL = """
 import threading
 dist.barrier()
-deadline = time.monotonic() + 7
+deadline = time.monotonic() + 4
 while rank == 1 and time.monotonic() < deadline:
     pass  # work on one node is progress on the other
 open(f"worked-{rank}", "w")
@@ -107,8 +112,9 @@ dist.barrier()
 """
 
 
-def test_a_stall_waits_for_work_on_the_other_node_and_shows_its_stack(tmp_path):
-    with two_nodes(tmp_path, STALL, ["shared", "shared"], "--stall", "3") as nodes:
+@pytest.mark.slow
+def test_a_stall_waits_for_work_on_the_other_node_and_shows_its_stack(warm_python, tmp_path):
+    with two_nodes(warm_python, tmp_path, STALL, ["shared", "shared"], "--stall", "2") as nodes:
         assert [node.wait() for node in nodes] == [1, 1]
     assert (tmp_path / "worked-1").exists()
     for run in ("run-0001", "run-0002"):
@@ -118,9 +124,9 @@ def test_a_stall_waits_for_work_on_the_other_node_and_shows_its_stack(tmp_path):
         assert {stack["rank"] for stack in report["stacks"]} == {0, 1}
 
 
-def test_ctrl_c_on_one_node_shows_the_ranks_of_both(tmp_path):
+def test_ctrl_c_on_one_node_shows_the_ranks_of_both(warm_python, tmp_path):
     body = "dist.barrier()\ntime.sleep(1)\nopen(f'ready-{rank}', 'w')\ntime.sleep(999)\n"
-    with two_nodes(tmp_path, body, ["shared", "shared"]) as nodes:
+    with two_nodes(warm_python, tmp_path, body, ["shared", "shared"]) as nodes:
         wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
         nodes[0].send_signal(signal.SIGINT)
         assert nodes[0].wait() == 128 + signal.SIGINT
@@ -158,9 +164,10 @@ def slow_share(folder):
 @pytest.mark.parametrize(
     ("ending", "outcome"), [("", "pass"), ("dist.send(x, 1 - rank)\n", "hang")], ids=["correct", "broken"]
 )
-def test_over_a_share_that_lags(tmp_path, ending, outcome):
+@pytest.mark.slow
+def test_over_a_share_that_lags(warm_python, tmp_path, ending, outcome):
     body = "for step in range(100):\n    dist.all_reduce(x)\n    time.sleep(0.02 * (step % 2 == rank))\n"
-    with slow_share(tmp_path), two_nodes(tmp_path, body + ending, ["a", "b"]) as nodes:
+    with slow_share(tmp_path), two_nodes(warm_python, tmp_path, body + ending, ["a", "b"]) as nodes:
         assert [node.wait() for node in nodes] == [int(outcome != "pass")] * 2
     for out in "ab":
         report = report_in(tmp_path / out)

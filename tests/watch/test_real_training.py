@@ -1,11 +1,21 @@
 """Real training gives the same losses, bit for bit, with and without hangproof."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from support import TWO_RANKS, write_job
+from recordings import CALLED, RECORD
+from support import write_job
 
+# Imports the frameworks once, and has torchrun fork the ranks of each job in turn.
+LAUNCH = """
+import sys, pytorch_lightning, torch.distributed.fsdp, torch.distributed.run
+from transformers import GPT2LMHeadModel, Trainer
+for script in sys.argv[2:]:
+    options = ["--standalone", "--nproc-per-node=2", "--start-method=fork", "--run-path"]
+    torch.distributed.run.main([*options, script, sys.argv[1]])
+"""
 START = """
 import os, sys, torch, torch.distributed as dist
 from torch import nn
@@ -28,12 +38,13 @@ def train(model):
         losses.append(loss.item())
 """
 END = """
-open(f"{sys.argv[1]}-{rank}", "w").write(" ".join(loss.hex() for loss in losses))
+with open(f"{__file__}-{sys.argv[1]}-{rank}", "w") as file:
+    file.write(" ".join(loss.hex() for loss in losses))
 dist.barrier()
-os._exit(0)  # without hangproof, torch's teardown of DDP can deadlock
+sys.keep = dict(globals())  # without hangproof, freeing a DDP model can deadlock
 """
 JOBS = {
-    "Hugging Face Trainer": """
+    "hugging_face": """
 import transformers
 class Trainer(transformers.Trainer):
     def training_step(self, *args, **kwargs):
@@ -47,7 +58,7 @@ arguments = transformers.TrainingArguments(
 )
 Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=data, eval_dataset=data).train()
 """,
-    "Lightning": """
+    "lightning": """
 import pytorch_lightning as pl
 class Model(pl.LightningModule):
     def __init__(self):
@@ -64,7 +75,7 @@ data = torch.utils.data.DataLoader(torch.randn(32, 8), batch_size=4)
 best = pl.callbacks.ModelCheckpoint(monitor="loss")
 pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, callbacks=[best]).fit(Model(), data, data)
 """,
-    "FSDP2": """
+    "fsdp2": """
 from torch.distributed.fsdp import fully_shard
 dist.init_process_group("gloo")
 model, mesh = net(), dist.device_mesh.init_device_mesh("cpu", (2,))
@@ -72,7 +83,7 @@ for module in (model[0], model):
     fully_shard(module, mesh=mesh)
 train(model)
 """,
-    "compiled DDP": """
+    "compiled_ddp": """
 dist.init_process_group("gloo")
 model = torch.compile(nn.parallel.DistributedDataParallel(net()), backend="aot_eager")
 train(model)
@@ -81,14 +92,21 @@ assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
 }
 
 
-@pytest.mark.parametrize("body", JOBS.values(), ids=JOBS)
-def test_losses_are_identical(watch, tmp_path, body):
-    script = write_job(tmp_path, body + END, START)
-    subprocess.run([*TWO_RANKS, script, "plain"], check=True)
-    verdict = watch([*TWO_RANKS, script, "watched"], timeout=250)
+@pytest.mark.slow
+def test_losses_are_identical(watch, warm_python, tmp_path):
+    scripts = [write_job(tmp_path, body + END, START, f"{name}.py") for name, body in JOBS.items()]
+    launch = [*warm_python, write_job(tmp_path, LAUNCH, "", "launch.py")]
+    subprocess.run([*launch, "plain", *scripts], check=True)
+    verdict = watch([*launch, "watched", *scripts], timeout=250)
     assert (verdict.outcome, verdict.notes) == ("pass", []), verdict.report
-    assert verdict.collectives > 8
-    for rank in range(2):
-        losses = (tmp_path / f"plain-{rank}").read_text().split()
-        assert len(set(losses)) == 8
-        assert (tmp_path / f"watched-{rank}").read_text().split() == losses
+
+    ledgers = Path(verdict.run_dir).glob("ledgers/*.records")
+    calls = [
+        [kind for _, kind, *_ in RECORD.iter_unpack(path.read_bytes())].count(CALLED) for path in ledgers
+    ]
+    assert len([count for count in calls if count > 9]) == 2 * len(JOBS)  # one call forms the group
+    for script in scripts:
+        for rank in range(2):
+            losses = Path(f"{script}-plain-{rank}").read_text().split()
+            assert len(set(losses)) == 8, script.name
+            assert Path(f"{script}-watched-{rank}").read_text().split() == losses, script.name
