@@ -107,6 +107,13 @@ def test_marked_by_conftest(dist_env):
     assert (pytester.path / "torn-down-1").read_text() == "xxxx"
 
 
+def test_a_plugin_that_a_framework_has_imported_raises_no_warning(tmp_path):
+    imports = "import anyio, hangproof.plugin.preload, pytest, sys"  # in the order of a fork server
+    code = f"{imports}; sys.exit(pytest.main(['-W', 'error::pytest.PytestWarning']))"
+    (tmp_path / "test_it.py").write_text("def test_it(): assert True")
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
 FAILING = """
 @pytest.mark.ranks(2)
 def test_assert(dist_env, record_property):

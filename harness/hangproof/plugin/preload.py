@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import sys
+
+from _pytest.assertion.rewrite import AssertionRewritingHook
 
 from hangproof.plugin import in_rank, metadata_cache
 
@@ -20,15 +21,13 @@ _PLUGINS = (
     "pdb",
 )
 
-_before = set(sys.modules)
 for _name in _PLUGINS:
     with contextlib.suppress(ImportError):
         importlib.import_module(_name)
-# pytest warns of a plugin that was imported before it could rewrite its asserts, unless it has this mark.
-# Needed for as long as these are imported ahead.
-for _name in set(sys.modules) - _before:
-    if _name.startswith(("pytest_", "xdist", "_hypothesis", "anyio")):
-        sys.modules[_name].__doc__ = f"{sys.modules[_name].__doc__}\nPYTEST_DONT_REWRITE"
+# pytest warns of a plugin that was imported before it could rewrite its asserts, and `-W error` makes that fatal.
+# A server imports those above, and any that its frameworks import.
+# This may go if pytest lets a plugin turn that warning off.
+AssertionRewritingHook._warn_already_imported = lambda self, name: None  # type: ignore[method-assign]
 
 metadata_cache.fill()
 in_rank.prepare_config()
