@@ -36,7 +36,7 @@ class ProcessState:
         # Under `hangproof watch`.
         self.watch_folder = ""  # for the ledgers
         self.join_stage = (0, "")  # with the pid, as a forked child starts again
-        self.saw_a_rank_fail = False  # as its launcher
+        self.failure_seen_by = 0  # the pid of a launcher that has reaped a failed rank. It may fork new ones
         self.exit_request = (0, 0, 0)  # at `sys.exit`: the ledger's length, the exception's id, the status
 
         # Faults.

@@ -44,13 +44,14 @@ def _reap(original: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, in
     pid, status = original(*args)
     if pid > 0 and not os.WIFSTOPPED(status) and not os.WIFCONTINUED(status):
         code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        state.saw_a_rank_fail |= exits.add(state.watch_folder, pid, exits.STATUS, code) and code != 0
+        if exits.add(state.watch_folder, pid, exits.STATUS, code) and code != 0:
+            state.failure_seen_by = os.getpid()
     return pid, status
 
 
 def _signal(original: Callable[..., None], pid: int, number: int) -> None:
     """A rank that a launcher stops is not to blame. Lightning's launcher is rank 0, and stops itself too."""
     __tracebackhide__ = True
-    if number in exits.STOPS and (pid != os.getpid() or state.saw_a_rank_fail):
+    if number in exits.STOPS and (pid != os.getpid() or pid == state.failure_seen_by):
         exits.add(state.watch_folder, pid, exits.STOPPED)
     original(pid, number)
