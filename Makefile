@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 # The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-exhaustive test-gpu test-releases record record-reports endurance lint bench install
+.PHONY: demo test test-full test-exhaustive test-gpu test-releases record record-reports endurance lint bench install
 
 demo: install
 	$(BIN)/hangproof repros --verbose log_dir_rank_zero
 
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal -m "not releases and not exhaustive"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not (slow or exhaustive or releases)"
+
+test-full: install
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not releases"
 
 test-exhaustive: install
 	$(BIN)/pytest -n 2 -m exhaustive

@@ -4,8 +4,6 @@ import signal
 import pytest
 from hypothesis import settings
 
-from hangproof_repros.catalogue import REPORTS
-
 pytest_plugins = ["pytester"]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
@@ -30,11 +28,24 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The catalogue's tests are installed, and run where this marker is unknown. So they get it here."""
+    """The catalogue's tests and the examples also run where these markers are unknown. So they get them here."""
     for item in items:
-        if item.path.name == "test_without_hangproof.py" and not is_a_reported_hang(item):
-            item.add_marker("exhaustive")
+        if tier := tier_of(item):
+            item.add_marker(tier)
 
 
-def is_a_reported_hang(item):
-    return item.originalname == "test_the_bug_blocks" and item.callspec.params["scenario"] in REPORTS
+def tier_of(item):
+    if item.path.parent.name == "examples":
+        return "slow"
+    if item.path.parent.name != "hangproof_repros":
+        return None
+    scenario = item.callspec.params["scenario"]
+    if item.path.name == "test_without_hangproof.py":  # tests/test_catalogue_alone.py runs the others warm
+        needs_a_new_python = (
+            scenario.alone == "aborts" or scenario.culprits is None
+        )  # for a signal, or hash seeds
+        is_the_demo = (item.originalname, scenario.name) == ("test_the_bug_blocks", "log_dir_rank_zero")
+        return "slow" if needs_a_new_python or is_the_demo else "exhaustive"
+    if "gloo-4ranks" in item.name:  # tests/judge replays all of these
+        return "exhaustive" if scenario.needs_lightning else "slow"
+    return None

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import hangproof
+from hangproof import cli
 from support import PRELUDE, write_job
 
 pytest.register_assert_rewrite("recordings")
@@ -27,6 +28,19 @@ def warm_python():
         ) as server:
             assert server.stdout.readline() == b"ready\n"
             yield [sys.executable, "-I", "-S", program, "run", address]
+
+
+@pytest.fixture
+def warm_command(tmp_path, monkeypatch, capfd):
+    """The `hangproof` command, run in this process and a new working folder, so that its fork servers stay warm."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        capfd.readouterr()
+        status = cli.main(list(map(str, args)))
+        return subprocess.CompletedProcess(args, status, *capfd.readouterr())
+
+    return run
 
 
 @pytest.fixture

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from support import command
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -16,14 +14,15 @@ def blocks(page, language):
     return [text for kind, text in found if kind == language]
 
 
-def test_getting_started_shows_the_real_report(tmp_path):
+def test_getting_started_shows_the_real_report(warm_command, tmp_path):
     (tmp_path / "train.py").write_text(blocks("docs/getting-started.md", "python")[0])
-    done = command("run", "-n", "2", "train.py", cwd=tmp_path)
+    done = warm_command("run", "-n", "2", "train.py")
     (shown,) = blocks("docs/getting-started.md", "")
     assert done.returncode == 1
     assert shown.partition("  collective")[0] in done.stderr  # the table depends on who was waiting first
 
 
+@pytest.mark.slow
 def test_the_manuals_tests_pass(pytester):
     script, first_tests = blocks("docs/getting-started.md", "python")
     branch, call = "    if dist.get_rank() == 0:\n", "    dist.all_reduce(loss)\n"

@@ -30,6 +30,7 @@ from hangproof.model.job import (
 )
 from hangproof.model.verdict import Verdict, meets
 from hangproof.session import live
+from hangproof.session.result import Result
 
 StrPath = str | os.PathLike[str]
 
@@ -151,12 +152,12 @@ def describe_job(
     )
 
 
-def _if_running(result: live.Result) -> None:
+def _if_running(result: Result) -> None:
     if result.left_running:
         print(result.verdict.report, file=sys.stderr, flush=True)
 
 
-def checked(result: live.Result, expect: str | None, check: bool) -> Verdict:
+def checked(result: Result, expect: str | None, check: bool) -> Verdict:
     """Return the verdict, or raise if it is not the expected one or the caller was signalled."""
     __tracebackhide__ = True
     if result.signal:

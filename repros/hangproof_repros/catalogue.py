@@ -103,7 +103,7 @@ class Scenario:
         known = self.known(False, installed_versions())
         return bool(self.cause and known and known.outcome == "pass")
 
-    def news(self, outcome: str, fixed: bool) -> str | None:
+    def fixed_upstream(self, outcome: str, fixed: bool) -> str | None:
         """Say so if the bug was fixed upstream: it passes, on a release that is newer than any that was tried."""
         versions = installed_versions()
         known = self.known(fixed, versions)
@@ -115,10 +115,10 @@ class Scenario:
             return None
         return f"it passes on {self._package} {installed}; on {newest} it gave {known}"
 
-    def surprise(self, verdict: Verdict, fixed: bool) -> str | None:
-        """How the verdict differs from the expected one, if it does."""
+    def unmet_expectation(self, verdict: Verdict, fixed: bool) -> str | None:
+        """What was expected, if the verdict differs from that."""
         known = self.known(fixed, installed_versions())
-        if self.news(verdict.outcome, fixed):
+        if self.fixed_upstream(verdict.outcome, fixed):
             return None
         if fixed or self.cause is None or (known and known.outcome == "pass"):
             return None if verdict.outcome == "pass" else "expected a pass"

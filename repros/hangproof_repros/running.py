@@ -47,9 +47,9 @@ def reproduce(
         if ran.signal:
             sys.exit(128 + ran.signal)
         result.verdicts.append(ran.verdict)
-        if expectation := scenario.surprise(ran.verdict, fixed):
+        if expectation := scenario.unmet_expectation(ran.verdict, fixed):
             result.unexpected.append((scenario.row(fixed), expectation, ran.verdict))
-    result.fixed_upstream = scenario.news(result.verdicts[0].outcome, fixed=False)
+    result.fixed_upstream = scenario.fixed_upstream(result.verdicts[0].outcome, fixed=False)
     return result
 
 

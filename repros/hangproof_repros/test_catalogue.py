@@ -8,16 +8,13 @@ import torch
 import hangproof
 from hangproof.plugin import gpus
 from hangproof_repros.catalogue import SCENARIOS
+from hangproof_repros.test_without_hangproof import RIGHT_NUMBERS, ends_well_alone, load
 
 
 def launches():
     for nproc in (2, 4):
         yield pytest.param("gloo", nproc, id=f"gloo-{nproc}ranks")
         yield pytest.param("nccl", nproc, id=f"nccl-{nproc}ranks", marks=pytest.mark.multigpu)
-
-
-def load(path):
-    return torch.load(path, map_location="cpu", weights_only=False)
 
 
 def saved_epochs(folder):
@@ -45,12 +42,6 @@ WORK = {
     ("uneven_sampler", False): lambda folder: (
         (folder / "epoch-1.pt").exists() and not last_epoch_saved(folder)
     ),
-}
-
-RIGHT_NUMBERS = {
-    "swapped_reductions": lambda nproc: {"loss": 0.25 * nproc, "count": 64 * nproc},
-    "metrics_in_set_order": lambda nproc: {f"class_{number}": number * nproc for number in range(16)},
-    "logged_in_another_order": lambda nproc: {"day": 10, "night": 0},
 }
 
 
@@ -83,9 +74,12 @@ def run_scenario(scenario, backend, nproc, fixed, folder):
 
 def assert_as_expected(scenario, verdict, fixed, tmp_path):
     nproc = verdict.world_size
-    assert scenario.surprise(verdict, fixed) is None, verdict.report
-    if news := scenario.news(verdict.outcome, fixed):
-        pytest.xfail(f"news: {news}")
+    assert scenario.unmet_expectation(verdict, fixed) is None, verdict.report
+    if change := scenario.fixed_upstream(verdict.outcome, fixed):
+        assert ends_well_alone(scenario, tmp_path / "alone"), (
+            f"{change}, but it still has its bug under torchrun"
+        )
+        pytest.xfail(f"fixed upstream: {change}")
     if not fixed and scenario.is_harmless_here():
         return
     if (scenario.name, fixed) in WORK:

@@ -9,10 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from hangproof_repros.catalogue import REPORTS, SCENARIOS
-from hangproof_repros.test_catalogue import RIGHT_NUMBERS, load
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 STILL_SECONDS = 3
 # Loaded into torchrun and its workers: it only makes importing hangproof impossible, and shows stacks.
 SITECUSTOMIZE = """
@@ -23,29 +24,46 @@ sys.modules["hangproof"] = sys.modules["hangproof_repros"] = None
 if "RANK" in os.environ:
     faulthandler.register(signal.SIGUSR2, os.open(f"stack-{os.getpid()}", os.O_WRONLY | os.O_CREAT))
 """
+RIGHT_NUMBERS = {
+    "swapped_reductions": lambda nproc: {"loss": 0.25 * nproc, "count": 64 * nproc},
+    "metrics_in_set_order": lambda nproc: {f"class_{number}": number * nproc for number in range(16)},
+    "logged_in_another_order": lambda nproc: {"day": 10, "night": 0},
+}
+
+
+def load(path):
+    return torch.load(path, map_location="cpu", weights_only=False)
+
+
+@pytest.fixture
+def torchrun_command():
+    return TORCHRUN
 
 
 @contextlib.contextmanager
-def torchrun(scenario, folder, *args):
+def torchrun(command, scenario, folder, *args):
     if reason := scenario.unavailable():
         pytest.skip(reason)
     if not args and scenario.is_harmless_here():
         pytest.skip("this release does not have the bug")
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
-    argv = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     env = {**os.environ, "PYTHONPATH": str(folder), "HANGPROOF_BACKEND": "gloo", "PYTHONHASHSEED": "random"}
-    launcher = subprocess.Popen([*argv, scenario.script, *args], cwd=folder, env=env)
+    launcher = subprocess.Popen([*command, scenario.script, *args], cwd=folder, env=env)
     try:
         yield launcher
     except AssertionError:
-        if launcher.poll() == 0 and scenario.alone != "ends" and (news := scenario.news("pass", bool(args))):
-            pytest.xfail(f"news: {news}")
+        if (
+            launcher.poll() == 0
+            and scenario.alone != "ends"
+            and (change := scenario.fixed_upstream("pass", bool(args)))
+        ):
+            pytest.xfail(f"fixed upstream: {change}")
         raise
     finally:
         if launcher.poll() is None:
             for pid in workers(folder):
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(pid, signal.SIGKILL)  # with its DataLoader workers
+                    os.killpg(os.getpgid(pid), signal.SIGKILL)  # with its DataLoader workers
             launcher.kill()
         launcher.wait()
 
@@ -65,11 +83,12 @@ def main_threads(pids):
 
 
 def wait_until_still(launcher, folder):
-    """Threads that sleep, and use no more CPU than polling a file does, are blocked."""
+    """The blocked ranks, or none if the job ends. They sleep, and use no more CPU than polling a file does."""
     start, since, was_awake = {}, time.monotonic(), True
     while time.monotonic() - since < STILL_SECONDS:
         time.sleep(0.1)
-        assert launcher.poll() is None, "the job ended"
+        if launcher.poll() is not None:
+            return []
         now = main_threads(workers(folder))
         awake = any(state != "S" for state, _ in now.values())
         worked = now.keys() != start.keys() or any(now[pid][1] - start[pid][1] > 5 for pid in now)
@@ -79,14 +98,25 @@ def wait_until_still(launcher, folder):
     return list(start)
 
 
-def those_that(fate):
-    chosen = [scenario for scenario in SCENARIOS if scenario.alone == fate and scenario.cause]
+def ends_well_alone(scenario, folder):
+    """Whether the bug's script ends, with the right numbers. Only then may a pass be put down to an upgrade."""
+    folder.mkdir()
+    with torchrun(TORCHRUN, scenario, folder) as launcher:
+        wait_until_still(launcher, folder)
+        if launcher.poll() != 0:
+            return False
+    right_numbers = RIGHT_NUMBERS.get(scenario.name)
+    return right_numbers is None or load(folder / "result-0.pt") == right_numbers(2)
+
+
+def those_that(alone):
+    chosen = [scenario for scenario in SCENARIOS if scenario.alone == alone and scenario.cause]
     return pytest.mark.parametrize("scenario", chosen, ids=lambda scenario: scenario.name)
 
 
 @those_that("blocks")
-def test_the_bug_blocks(scenario, tmp_path):
-    with torchrun(scenario, tmp_path) as launcher:
+def test_the_bug_blocks(torchrun_command, scenario, tmp_path):
+    with torchrun(torchrun_command, scenario, tmp_path) as launcher:
         blocked = wait_until_still(launcher, tmp_path)
         assert len(blocked) == (1 if scenario.cause == "blocked-exit" else 2)
         for pid in blocked:
@@ -101,21 +131,21 @@ def test_the_bug_blocks(scenario, tmp_path):
 
 
 @those_that("aborts")
-def test_the_bug_aborts(scenario, tmp_path, capfd):
-    with torchrun(scenario, tmp_path) as launcher:
+def test_the_bug_aborts(torchrun_command, scenario, tmp_path, capfd):
+    with torchrun(torchrun_command, scenario, tmp_path) as launcher:
         assert launcher.wait() == 1
     assert "SIGABRT" in capfd.readouterr().err
 
 
 @those_that("ends")
-def test_the_bug_ends_well_with_wrong_numbers(scenario, tmp_path):
-    with torchrun(scenario, tmp_path) as launcher:
+def test_the_bug_ends_well_with_wrong_numbers(torchrun_command, scenario, tmp_path):
+    with torchrun(torchrun_command, scenario, tmp_path) as launcher:
         assert launcher.wait() == 0
     assert load(tmp_path / "result-0.pt") != RIGHT_NUMBERS[scenario.name](2)
 
 
 @pytest.mark.parametrize("scenario", REPORTS, ids=lambda scenario: scenario.name)
-def test_the_fix_ends(scenario, tmp_path):
-    with torchrun(scenario, tmp_path, "--fixed") as launcher:
+def test_the_fix_ends(torchrun_command, scenario, tmp_path):
+    with torchrun(torchrun_command, scenario, tmp_path, "--fixed") as launcher:
         assert launcher.wait() == 0
     assert len(list(tmp_path.glob("weights-*.pt"))) == 2

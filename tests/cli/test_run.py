@@ -11,10 +11,10 @@ from support import HANGPROOF, command, processes_in, write_job
 HANG = "if rank == 0:\n    dist.all_reduce(x)\ndist.barrier()\n"
 
 
-def test_a_hang_in_the_terminal_and_in_report_json(tmp_path, monkeypatch):
+def test_a_hang_in_the_terminal_and_in_report_json(warm_command, tmp_path, monkeypatch):
     monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
     write_job(tmp_path, HANG)
-    done = command("run", "--out", "out", "job.py", cwd=tmp_path)
+    done = warm_command("run", "--out", "out", "job.py")
     assert done.returncode == 1
     assert done.stderr == (
         "\n"
@@ -54,14 +54,14 @@ def test_a_hang_in_the_terminal_and_in_report_json(tmp_path, monkeypatch):
     assert {name: report[name] for name in expected} == expected
 
 
-def test_a_second_run_keeps_apart_from_the_first_and_from_other_files(tmp_path, monkeypatch):
+def test_a_second_run_keeps_apart_from_the_first_and_from_other_files(warm_command, tmp_path, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary"))
     (tmp_path / "out").mkdir()
     (tmp_path / "out/notes.txt").write_text("mine")
-    hung = command("run", "--out", "out", write_job(tmp_path, HANG), cwd=tmp_path)
-    done = command("run", "--html", "--out", "out", write_job(tmp_path, "dist.barrier()\n"), cwd=tmp_path)
+    hung = warm_command("run", "--out", "out", write_job(tmp_path, HANG))
+    done = warm_command("run", "--html", "--out", "out", write_job(tmp_path, "dist.barrier()\n"))
     assert done.returncode == 0
     reports = ("report.json", "run-0001/report.json", "run-0002/report.json")
     assert [json.loads((tmp_path / "out" / name).read_text())["outcome"] for name in reports] == [
@@ -154,12 +154,12 @@ def test_a_job_that_tested_nothing_exits_with_two(tmp_path):
         ([], "required: COMMAND"),
     ],
 )
-def test_bad_input_gets_one_message(tmp_path, args, message):
+def test_bad_input_gets_one_message(warm_command, tmp_path, args, message):
     write_job(tmp_path, "")
     (tmp_path / "broken.py").write_text("x = 1\ndef f(:\n")
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/report.json").write_text("[1, 2]")
-    done = command(*args, cwd=tmp_path)
+    done = warm_command(*args)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.startswith("error: ")
     assert done.stderr.count("\n") == 1
@@ -174,8 +174,8 @@ def test_the_command_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_repros_prints_a_bug_beside_its_fix(tmp_path):
-    done = command("repros", "uneven", cwd=tmp_path)
+def test_repros_prints_a_bug_beside_its_fix(warm_command):
+    done = warm_command("repros", "uneven")
     assert done.returncode == 0, done.stdout
     assert done.stdout.splitlines()[1].split() == [
         "uneven_sampler",
@@ -188,7 +188,7 @@ def test_repros_prints_a_bug_beside_its_fix(tmp_path):
     ]
 
 
-def test_repros_fails_on_an_unexpected_result(tmp_path):
-    done = command("repros", "--timeout", "0.001", "uneven", cwd=tmp_path)
+def test_repros_fails_on_an_unexpected_result(warm_command):
+    done = warm_command("repros", "--timeout", "0.001", "uneven")
     assert done.returncode == 1
     assert "uneven_sampler --fixed: expected a pass" in done.stdout

@@ -249,6 +249,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 4)))
 """  # noqa: E501
 
 
+@pytest.mark.slow
 def test_lightnings_hooks_metrics_and_checkpoints(run_job):
     faults = ["skew:rank=1,metric=size,nth=2", "raise:rank=1,hook=on_train_epoch_start,nth=3"]
     verdict = run_job(LIGHTNING, prelude="", faults=faults)

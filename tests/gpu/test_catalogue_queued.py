@@ -17,7 +17,7 @@ ONLY_ON_GLOO = (
 
 
 def marks_of(case):
-    """Every case is replayed in tests/judge, and runs on gloo. By default, the quick ones run here too."""
+    """Every case is replayed in tests/judge, and runs on gloo. `make test` runs the quick ones here too."""
     if case.scenario.name == "log_dir_rank_zero":
         is_quick = case.eager
     else:

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 from hangproof import cli
@@ -11,6 +12,7 @@ from hangproof.report.doctor import as_text
 from support import write_job
 
 
+@pytest.mark.slow
 def test_it_describes_this_machine_and_runs_an_all_reduce(capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert cli.main(["doctor"]) == 0
@@ -33,6 +35,7 @@ def test_it_describes_this_machine_and_runs_an_all_reduce(capsys, monkeypatch):
     assert re.search("CPU: FAILED\n.*no-such-card.*\n +GLOO_SOCKET_IFNAME=lo helped", said), said
 
 
+@pytest.mark.slow
 def test_it_says_which_setting_ends_a_stall(tmp_path, monkeypatch):
     monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
     script = write_job(tmp_path, prelude="", body="""

@@ -1,6 +1,8 @@
 """Under torchrun the watchdog's abort takes the whole job down, long after a stall was first reported."""
 
-from support import TWO_RANKS, command, marked_lines, report_in, write_job
+import pytest
+
+from support import ONE_NODE, by_torchrun, command, marked_lines, report_in, write_job
 
 JOB = """
 import datetime, resource, threading, torch, torch.distributed as dist
@@ -15,10 +17,13 @@ x.item()
 """
 
 
-def test_the_abort_is_a_symptom_of_the_rank_that_never_came(tmp_path):
+@pytest.mark.slow
+def test_the_abort_is_a_symptom_of_the_rank_that_never_came(warm_python, tmp_path):
     script = write_job(tmp_path, JOB, prelude="")
     watch = ["watch", "--report-only", "--stall", "1", "--out", "out", "--"]
-    ended = command(*watch, *TWO_RANKS, "-m", "hangproof.rank.queued", script, cwd=tmp_path)
+    ended = command(
+        *watch, *by_torchrun(warm_python, *ONE_NODE), "-m", "hangproof.rank.queued", script, cwd=tmp_path
+    )
     report = report_in(tmp_path / "out")
     assert (report["cause"], report["culprit_ranks"]) == ("stalled-rank", [1]), ended.stderr
     assert report["sites"][0]["line"] in marked_lines(script)

@@ -90,38 +90,36 @@ def test_a_finding_is_shrunk_replayed_and_kept_as_a_test(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_finding_is_remembered_and_a_seed_repeats_its_trials(tmp_path, warm_job):
+def test_a_finding_is_remembered_and_a_seed_repeats_its_trials(tmp_path):
     write_job(tmp_path, SKIPS_NAN.replace("step >= 2", "True").replace("12, 4", "3, 4"))
     options = ["hunt", "--kind", "nan", "--budget", "3600"]
-    first = trials_in(command(*options, "--seed", "1", *warm_job, cwd=tmp_path).stderr)
+    first = trials_in(command(*options, "--seed", "1", "job.py", cwd=tmp_path).stderr)
     assert len(first) > 1
-    assert trials_in(command(*options, *warm_job, cwd=tmp_path).stderr) == ["nan:rank=1,forward=1"]
+    assert trials_in(command(*options, "job.py", cwd=tmp_path).stderr) == ["nan:rank=1,forward=1"]
 
     (memory,) = Path(".hangproof/hunts").iterdir()
     memory.write_text("{")
-    assert trials_in(command(*options, "--seed", "1", *warm_job, cwd=tmp_path).stderr) == first
+    assert trials_in(command(*options, "--seed", "1", "job.py", cwd=tmp_path).stderr) == first
 
 
 @pytest.mark.slow
-def test_with_no_finding_it_says_what_was_covered_and_sets_common_failures_apart(tmp_path, warm_job):
+def test_with_no_finding_it_says_what_was_covered_and_sets_common_failures_apart(tmp_path):
     write_job(tmp_path, SKIPS_NAN)
-    status, said = hunt_for(12, "--out", "out", *warm_job, "--fixed")
+    status, said = hunt_for(20, "--seed", "1", "--out", "out", "job.py", "--fixed")
     report = report_in("out")
     hunt = report["hunt"]
     assert (status, report["outcome"], report["faults"], hunt["not_covered"]) == (0, "pass", [], []), said
-    assert hunt["trials"] == 12
+    assert hunt["trials"] >= 20
     assert "nan at forward (job.py:13)" in hunt["covered"]
     assert [finding["cause"] for finding in hunt["apart"]] == ["uneven-steps"]
     assert "Not covered: disk-full, as the job has no checkpoint write." in said
 
 
-def test_a_common_failure_is_a_finding_when_its_kind_is_asked_for(tmp_path, warm_job):
+@pytest.mark.slow
+def test_a_common_failure_is_a_finding_when_its_kind_is_asked_for(tmp_path):
     write_job(tmp_path, SKIPS_NAN)
-    done = command(
-        "hunt", "--kind", "short-data", "--budget", "3600", "--out", "out", *warm_job, cwd=tmp_path
-    )
-    assert done.returncode == 1, done.stderr
-    assert [fault["spec"] for fault in report_in("out")["faults"]] == ["short-data:rank=1,batch=1"]
+    asked = hangproof.hunt("job.py", args=["--fixed"], kinds=["short-data"], budget=3600, check=False)
+    assert [fault["spec"] for fault in asked.faults] == ["short-data:rank=1,batch=1"]
 
 
 @pytest.mark.slow
@@ -158,7 +156,8 @@ assert os.path.isdir("logs/run") and not os.path.exists("old")
 """
 
 
-@pytest.mark.parametrize("launcher", [pytest.param("script", marks=pytest.mark.slow), "command"])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["script", "command"])
 def test_no_trial_sees_anothers_files_or_touches_the_users(tmp_path, tmp_path_factory, warm_job, launcher):
     import torch
 

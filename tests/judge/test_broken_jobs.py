@@ -345,6 +345,7 @@ def test_a_working_job_ends_at_the_timeout_not_at_the_stall_limit(judge_job):
     assert {stack["rank"] for stack in verdict.stacks} == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_hang_is_traced_after_the_ring_has_wrapped(run_job):
     verdict = run_job("""
         for step in range(34_000):

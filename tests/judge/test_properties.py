@@ -40,7 +40,7 @@ def correct_programs(draw):
 
 @st.composite
 def disturbed_programs(draw):
-    """Correct programs, and the one rank whose program was then changed."""
+    """Correct programs, of which one rank's was then changed."""
     programs = draw(correct_programs())
     rank = draw(st.sampled_from([rank for rank, program in enumerate(programs) if program]))
     program = programs[rank]
@@ -52,7 +52,7 @@ def disturbed_programs(draw):
         del program[at]
     else:
         program.insert(to, program[at] if change == "repeat" else program.pop(at))
-    return programs, rank
+    return programs
 
 
 def is_flagged(history):
@@ -90,8 +90,8 @@ def test_a_correct_schedule_is_never_flagged_however_stale_or_missing_each_rank_
 
 
 @given(disturbed_programs(), st.randoms())
-def test_a_schedule_is_flagged_if_and_only_if_it_deadlocks(disturbed, random):
-    player = Player(disturbed[0])
+def test_a_schedule_is_flagged_if_and_only_if_it_deadlocks(programs, random):
+    player = Player(programs)
     history = player.history
     flagged_on_the_way = False
     while movable := player.movable():
@@ -133,8 +133,8 @@ def test_the_one_rank_that_leaves_the_common_path_is_blamed_at_its_line(size, op
 
 
 @given(disturbed_programs(), st.randoms())
-def test_judging_changes_nothing(disturbed, random):
-    player = Player(disturbed[0])
+def test_judging_changes_nothing(programs, random):
+    player = Player(programs)
     while movable := player.movable():
         player.move(random.choice(movable))
     before = repr(player.history)

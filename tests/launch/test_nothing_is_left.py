@@ -59,6 +59,7 @@ def test_after_a_verdict(run_job, tmp_path, ending, outcome):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_after_an_interrupt(start, tmp_path, number):
     supervisor = start(UNRULY + "time.sleep(999)\n")
     os.killpg(supervisor.pid, number)
@@ -133,6 +134,7 @@ def test_jobs_leak_no_descriptors(run_job):
     assert len(list(Path("/proc/self/fd").iterdir())) <= before
 
 
+@pytest.mark.slow
 def test_a_server_survives_many_verdicts_and_its_ranks_die_in_silence(run_job, capfd):
     causes = {run_job("dist.broadcast(x, src=rank)\n").cause for _ in range(30)}
     assert (causes, capfd.readouterr().err) == ({"argument-mismatch"}, "")

@@ -40,6 +40,7 @@ def probed(folder, name):
 
 
 @pytest.mark.parametrize("target", [["sub/job.py"], ["-m", "sub.job"]], ids=["script", "module"])
+@pytest.mark.slow
 def test_a_rank_sees_what_it_would_under_torchrun(tmp_path, monkeypatch, target):
     (tmp_path / "sub").mkdir()
     write_job(tmp_path / "sub", PROBE)
@@ -68,6 +69,7 @@ def started_by(verdict):
     return json.loads((Path(verdict.run_dir) / "run.json").read_text())["start"]
 
 
+@pytest.mark.slow
 def test_ranks_order_sets_differently_and_the_seeds_replay(run_job):
     body = "print(hash('metric'))\ndist.barrier()\n"
     first = run_job(body)
@@ -91,6 +93,7 @@ def test_no_state_leaks_into_the_next_job(run_job):
     assert [run_job(body).outcome for _ in range(2)] == ["pass", "pass"]
 
 
+@pytest.mark.slow
 def test_lightning_knows_its_rank_before_the_trainer_starts(run_job):
     prelude = "import torch.distributed as dist\nimport pytorch_lightning as pl\n"
     verdict = run_job("print(pl.utilities.rank_zero_only.rank)\n", prelude=prelude)
@@ -98,6 +101,7 @@ def test_lightning_knows_its_rank_before_the_trainer_starts(run_job):
 
 
 @pytest.mark.parametrize("setter", ["os.environ['OMP_NUM_THREADS'] = '2'", "import settings"])
+@pytest.mark.slow
 def test_variables_set_before_importing_torch_take_effect(run_job, tmp_path, setter):
     (tmp_path / "settings.py").write_text("import os\nos.environ['OMP_NUM_THREADS'] = '2'\n")
     verdict = run_job("import torch\nprint(torch.get_num_threads())\n", prelude=f"import os\n{setter}\n")
@@ -190,6 +194,7 @@ def test_a_function_runs_with_its_arguments(tmp_path):
     assert [path.read_text() for path in tmp_path.glob("total-*")] == ["321"] * 3
 
 
+@pytest.mark.slow
 def test_a_function_of_the_main_script_runs(tmp_path):
     body = """
         import dataclasses, hangproof

@@ -10,7 +10,7 @@ from hangproof.ledger import records
 from hangproof.ledger.reader import Reader
 from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame
-from hangproof.rank.recorder import Recorder
+from hangproof.rank.record.recorder import Recorder
 from hangproof.runs.sources import SourceStore
 from histories import group_of, new_history
 
@@ -20,13 +20,13 @@ PAIR = group_of(0, 1)
 class Ledger:
     def __init__(self, folder):
         self.recorder = Recorder(Writer(str(folder / "rank-0"), {"rank": 0}))
-        self.channel = self.recorder.channel(PAIR, 1000)
-        self.channel.operations[()] = self.recorder.operation(self.channel, "barrier")
+        self.group_state = self.recorder.add_group(PAIR, 1000)
+        self.group_state.operations[()] = self.recorder.operation(self.group_state, "barrier")
         self.reader, self.history = Reader(str(folder / "rank-0")), new_history(2)
 
     def write(self, counts):
         for count in counts:
-            self.recorder.called(self.channel, self.channel.operations[()], count, None)
+            self.recorder.called(self.group_state, self.group_state.operations[()], count, None)
 
     def read(self):
         self.reader.read_into(self.history, self.history.ranks[0])
@@ -57,7 +57,7 @@ def test_a_half_written_record_is_left_for_later(tmp_path):
 
 def test_a_reader_that_was_lapped_keeps_the_count_of_a_quiet_group(tmp_path):
     ledger = Ledger(tmp_path)
-    quiet = ledger.recorder.channel(group_of(0, 1, name="quiet"), 1000)
+    quiet = ledger.recorder.add_group(group_of(0, 1, name="quiet"), 1000)
     quiet.operations[()] = ledger.recorder.operation(quiet, "barrier")
     ledger.recorder.called(quiet, quiet.operations[()], 0, None)
     ledger.recorder.sites.at = lambda *_: 4  # the site just defined; walking pytest's stack is slow

@@ -51,5 +51,5 @@ def test_only_a_regression_fails_the_session(warm_pytester, monkeypatch):
 
     (pytester.path / "b.json").write_text("{")
     damaged = run("", "--hangproof-save-baseline=b.json")
-    assert damaged.ret == pytest.ExitCode.USAGE_ERROR and "line 1, column 2" in damaged.stderr.str()
+    assert damaged.ret == pytest.ExitCode.USAGE_ERROR and "damaged at line 1" in damaged.stderr.str()
     assert (pytester.path / "b.json").read_text() == "{"

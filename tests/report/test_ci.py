@@ -99,6 +99,7 @@ def test_a_failure_that_another_was_raised_from(summary, pytester):
     assert "/project/train.py:14" in summary.read_text()
 
 
+@pytest.mark.slow
 def test_only_tests_that_failed_with_a_diagnosis_are_reported(summary, pytester, monkeypatch):
     monkeypatch.setenv("GITHUB_WORKSPACE", str(pytester.path.parent))
     pytester.makepyfile(test_job=TESTS, job=f"{PRELUDE}assert rank == 0, '<\\x07>'\ndist.barrier()")

@@ -186,7 +186,7 @@ def test_users_text_stays_text(tab, run_job, tmp_path):
     assert tab.texts("#output pre")[0] == HOSTILE + " red\\x1b]0;title\\x07 \ufffd\\x00 100%"
 
 
-def test_a_thousand_ranks_share_two_lanes(tab, tmp_path):
+def test_a_thousand_ranks_share_two_rows(tab, tmp_path):
     folder = copy_of("format-1", tmp_path)
     widen(folder, 1024, like=lambda rank: int(rank == 700))
     for rank in range(1024):

@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from hangproof_repros import catalogue
+from hangproof_repros import catalogue, test_without_hangproof
+from hangproof_repros.test_catalogue import assert_as_expected
+from support import ONE_NODE, by_torchrun
 
 (SAVE,) = catalogue.select("checkpoint_save_rank_zero")
-PASSED = SimpleNamespace(outcome="pass", cause=None, world_size=2, culprit_ranks=[], sites=[])
+PASSED = SimpleNamespace(outcome="pass", cause=None, world_size=2, culprit_ranks=[], sites=[], report="")
 
 
 @pytest.fixture
@@ -20,7 +22,7 @@ def on_release(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("release", "harmless", "news", "surprise"),
+    ("release", "harmless", "change", "unmet"),
     [
         ("2.0.9", True, None, None),
         ("2.1.0", False, None, "expected hang (extra-collective)"),
@@ -29,18 +31,50 @@ def on_release(monkeypatch):
         ("9.0", False, "it passes on pytorch-lightning 9.0; on 2.6.6 it gave hang (extra-collective)", None),
     ],
 )
-def test_a_bug_that_passes_is_news_only_on_a_newer_release(on_release, release, harmless, news, surprise):
+def test_a_bug_that_passes_is_fixed_upstream_only_on_a_newer_release(
+    on_release, release, harmless, change, unmet
+):
     on_release(release)
-    assert (SAVE.is_harmless_here(), SAVE.news("pass", False), SAVE.surprise(PASSED, False)) == (
+    assert (
+        SAVE.is_harmless_here(),
+        SAVE.fixed_upstream("pass", False),
+        SAVE.unmet_expectation(PASSED, False),
+    ) == (
         harmless,
-        news,
-        surprise,
+        change,
+        unmet,
     )
 
 
-def test_a_fix_that_hangs_is_never_news(on_release):
+def test_a_fix_that_hangs_is_never_expected(on_release):
     on_release("9.0")
-    assert SAVE.surprise(SimpleNamespace(**{**vars(PASSED), "outcome": "hang"}), True) == "expected a pass"
+    assert (
+        SAVE.unmet_expectation(SimpleNamespace(**{**vars(PASSED), "outcome": "hang"}), True)
+        == "expected a pass"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "script", "result"),
+    [
+        ("send_before_recv", "print('the bug has gone')", pytest.xfail.Exception),
+        ("send_before_recv", "import threading; threading.Event().wait()", AssertionError),
+        ("swapped_reductions", None, AssertionError),
+    ],
+    ids=["ends", "still blocks", "still has wrong numbers"],
+)
+def test_a_bug_that_passes_is_an_xfail_only_if_torchrun_agrees(
+    warm_python, monkeypatch, tmp_path, name, script, result
+):
+    monkeypatch.setattr(catalogue, "installed_versions", lambda: {"torch": "9.0"})
+    monkeypatch.setattr(test_without_hangproof, "TORCHRUN", by_torchrun(warm_python, *ONE_NODE))
+    if script:
+        monkeypatch.setattr(catalogue, "SCRIPTS", tmp_path)
+        (tmp_path / f"{name}.py").write_text(script)
+    with pytest.raises(BaseException, match=r"it passes on torch 9\.0") as raised:
+        assert_as_expected(*catalogue.select(name), PASSED, False, tmp_path)
+    assert raised.type is result
 
 
 def test_every_scenario_has_been_run_on_some_release():

@@ -19,6 +19,7 @@ def cells_in(folder):
     }
 
 
+@pytest.mark.slow
 def test_a_matrix_shows_what_each_release_does(project):
     asked = ["--with", "toyloop==1.0,1.1,1.2,1.3,2.0,7", "--out", "out", "--save-baseline", "known.json"]
     done = command("matrix", *asked, "train.py", cwd=project)

@@ -20,7 +20,15 @@ from support import (
     write_job,
 )
 
-HANG = """
+# A warm job can hang before its supervisors have found each other in their shared folder.
+ONCE_THEY_HAVE_MET = """
+import json, pathlib
+def has_met(node):
+    return node.exists() and json.loads(node.read_text())["peers"]
+while not all(has_met(pathlib.Path("shared", run, "node.json")) for run in ("run-0001", "run-0002")):
+    time.sleep(0.02)
+"""
+HANG = f"""{ONCE_THEY_HAVE_MET}
 for step in range(3):
     dist.all_reduce(x)
     if rank == 3 and step == 1:
@@ -125,7 +133,7 @@ def test_a_stall_waits_for_work_on_the_other_node_and_shows_its_stack(warm_pytho
 
 
 def test_ctrl_c_on_one_node_shows_the_ranks_of_both(warm_python, tmp_path):
-    body = "dist.barrier()\ntime.sleep(1)\nopen(f'ready-{rank}', 'w')\ntime.sleep(999)\n"
+    body = ONCE_THEY_HAVE_MET + "dist.barrier()\nopen(f'ready-{rank}', 'w')\ntime.sleep(999)\n"
     with two_nodes(warm_python, tmp_path, body, ["shared", "shared"]) as nodes:
         wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
         nodes[0].send_signal(signal.SIGINT)

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = parser.parse(sys.argv[1:] if argv is None else list(argv))
         return int(options.command(options))
     except HangproofError as error:
-        from hangproof.report.text import printable
+        from hangproof.report.escaping import printable
 
         print(printable(f"error: {error}"), file=sys.stderr)
         return 2

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
 
 from hangproof.cli import releases
+from hangproof.cli.options import Commands
+from hangproof.cli.output import say
 from hangproof.model.errors import UsageError
 from hangproof.report.bisection import as_text
-from hangproof.report.text import printable
+from hangproof.report.escaping import printable
 from hangproof.runs.folder import REPORT, prepare_out
 from hangproof.upgrades import choices, outputs
 from hangproof.upgrades.bisection import Bisector
 from hangproof.upgrades.building import Builder
-
-if TYPE_CHECKING:
-    from hangproof.cli.options import Commands
 
 
 def add_parser(commands: Commands) -> None:
@@ -51,8 +49,8 @@ def bisect(options: argparse.Namespace) -> int:
             "--with holds another package at one release here; for several, use `hangproof matrix`"
         )
     out = prepare_out(options.out) if options.out else outputs.default_folder()
-    builder = Builder(options.base, options.pins, releases.say)
-    found = Bisector(case, package, held, builder, releases.runs_folder(options), releases.say).run(ends)
+    builder = Builder(options.base, options.pins, say)
+    found = Bisector(case, package, held, builder, releases.runs_folder(options), say).run(ends)
     print(printable(as_text(found)), flush=True)
     outputs.write_bisection(found, out)
     return 0 if found.boundary else 1

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
 
+from hangproof.cli.options import Commands
 from hangproof.doctor import checks
 from hangproof.model.job import Limits
 from hangproof.report.doctor import as_text
-
-if TYPE_CHECKING:
-    from hangproof.cli.options import Commands
 
 _DEFAULT_TIMEOUT = 60.0
 

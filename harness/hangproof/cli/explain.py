@@ -7,8 +7,8 @@ import gc
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from hangproof.cli.options import Commands
 from hangproof.cli.output import exit_status, tell_ci
 from hangproof.model.errors import HangproofError, UsageError
 from hangproof.model.verdict import Outcome, as_json
@@ -16,9 +16,6 @@ from hangproof.report import terminal, text
 from hangproof.runs.folder import RunFolder, is_our_page, prepare_out
 from hangproof.session import pages, stored
 from hangproof.session.result import Result
-
-if TYPE_CHECKING:
-    from hangproof.cli.options import Commands
 
 
 def add_parser(commands: Commands) -> None:

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hangproof.cli import run
-from hangproof.cli.options import add_faults, add_html, add_launch_options, add_out, add_target
-from hangproof.cli.output import announce, exit_status
+from hangproof.cli.options import Commands, add_faults, add_html, add_launch_options, add_out, add_target
+from hangproof.cli.output import announce, exit_status, say
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_BUDGET, Command, Job
-from hangproof.report.text import printable
-
-if TYPE_CHECKING:
-    from hangproof.cli.options import Commands
 
 
 def add_parser(commands: Commands) -> None:
@@ -71,7 +64,7 @@ def hunt(options: argparse.Namespace) -> int:
     )
     with tempfile.TemporaryDirectory() as caches:
         set_hypothesis_home_dir(caches)
-        result = hunting.hunt(_job(options), plan, options.out, Path.cwd(), _say)
+        result = hunting.hunt(_job(options), plan, options.out, Path.cwd(), say)
     announce(result)
     return exit_status(result)
 
@@ -82,8 +75,3 @@ def _job(options: argparse.Namespace) -> Job:
     if not options.script[1:]:
         raise UsageError("name a command after `--`, or a script without it")
     return Job(Command(tuple(options.script[1:])), None, options.backend, faults=parse_all(options.faults))
-
-
-def _say(line: str) -> None:
-    with contextlib.suppress(OSError):
-        print(printable(line), file=sys.stderr, flush=True)

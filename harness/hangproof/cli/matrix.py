@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from hangproof.cli import releases
+from hangproof.cli.options import Commands
+from hangproof.cli.output import say
 from hangproof.model.errors import UsageError
 from hangproof.report.matrix import as_text
 from hangproof.upgrades import baseline, choices, environments, outputs
 from hangproof.upgrades.matrix import Reference, Runner, compare
 from hangproof_repros.running import for_matrix
-
-if TYPE_CHECKING:
-    from hangproof.cli.options import Commands
 
 
 def add_parser(commands: Commands) -> None:
@@ -53,7 +51,7 @@ def matrix(options: argparse.Namespace) -> int:
     if options.out:
         outputs.check_for_matrix(options.out)
 
-    runner = Runner(cases, releases.runs_folder(options), releases.say)
+    runner = Runner(cases, releases.runs_folder(options), say)
     columns = runner.on_all(combinations, pythons, options.base, options.pins)
     found = compare(columns, [case.name for case in cases], reference)
 

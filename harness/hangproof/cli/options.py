@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from hangproof.model.job import DEFAULT_STALL
 
-if TYPE_CHECKING:
-    Commands = argparse._SubParsersAction[Any]
+Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
 
 def add_launch_options(parser: argparse.ArgumentParser) -> None:

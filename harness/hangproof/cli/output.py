@@ -10,6 +10,7 @@ import sys
 from hangproof.model.verdict import Outcome, Verdict
 from hangproof.report import terminal
 from hangproof.report.document import Line
+from hangproof.report.escaping import printable
 from hangproof.report.github import Actions, Brief
 from hangproof.session.result import Result
 
@@ -20,6 +21,12 @@ def announce(result: Result) -> None:
         terminal.show([Line(""), *result.report], sys.stderr)
     if not result.left_running:  # or it may yet pass
         tell_ci(result.verdict)
+
+
+def say(line: str) -> None:
+    """Show progress. Nobody may be listening, which must not end the work."""
+    with contextlib.suppress(OSError):
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 def tell_ci(verdict: Verdict) -> None:

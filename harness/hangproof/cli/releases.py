@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import sys
 from pathlib import Path
 
 from hangproof.cli.options import add_faults, add_launch_options, add_target
 from hangproof.model.errors import UsageError
 from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Command, Module, Script
-from hangproof.report.text import printable
 from hangproof.upgrades.cases import Case, JobOptions, Program, case_for
 from hangproof.upgrades.outputs import HOME
 
@@ -54,9 +51,3 @@ def case_of(options: argparse.Namespace) -> Case | None:
 
 def runs_folder(options: argparse.Namespace) -> Path | None:
     return options.out.absolute() / "runs" if options.out else None
-
-
-def say(line: str) -> None:
-    """Show progress. Nobody may be listening, which must not end the work."""
-    with contextlib.suppress(OSError):
-        print(printable(line), file=sys.stderr, flush=True)

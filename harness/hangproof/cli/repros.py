@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from hangproof.cli.options import add_launch_options, add_limits
+from hangproof.cli.options import Commands, add_launch_options, add_limits
 from hangproof.model.job import DEFAULT_TIMEOUT
 from hangproof.model.verdict import Verdict
 from hangproof.report import catalogue as report
 from hangproof.upgrades.cases import JobOptions
 from hangproof_repros import catalogue, running
-
-if TYPE_CHECKING:
-    from hangproof.cli.options import Commands
 
 
 def add_parser(commands: Commands) -> None:

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from hangproof.cli.options import add_faults, add_html, add_launch_options, add_limits, add_target
+from hangproof.cli.options import Commands, add_faults, add_html, add_launch_options, add_limits, add_target
 from hangproof.cli.output import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_STALL, Job, Limits, Module, Script
 from hangproof.session import live
-
-if TYPE_CHECKING:
-    from hangproof.cli.options import Commands
 
 
 def add_parser(commands: Commands) -> None:

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
 
-from hangproof.cli.options import add_backend, add_faults, add_html, add_out
+from hangproof.cli.options import Commands, add_backend, add_faults, add_html, add_out
 from hangproof.cli.output import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_STALL, Command, Job, Limits
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.session import live
-
-if TYPE_CHECKING:
-    from hangproof.cli.options import Commands
 
 
 def add_parser(commands: Commands) -> None:

@@ -15,10 +15,11 @@ from hangproof.model import faults
 from hangproof.model.job import Job, Limits
 from hangproof.rank.watched import OVERLAY
 from hangproof.session import live
+from hangproof.session.result import Result
 
 
 class Interrupted(BaseException):
-    def __init__(self, result: live.Result) -> None:
+    def __init__(self, result: Result) -> None:
         self.result = result
 
 
@@ -40,7 +41,7 @@ class Trials:
 
     def run(
         self, specs: Sequence[str], limits: Limits, out: Path | None = None, home: Path | None = None
-    ) -> live.Result:
+    ) -> Result:
         """The run is kept only if `home` is given."""
         for name in ("upper", "hidden", "tmp", "runs"):
             shutil.rmtree(self._scratch / name, ignore_errors=True)

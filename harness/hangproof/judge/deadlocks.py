@@ -16,7 +16,7 @@ from hangproof.model import causes
 from hangproof.model.ending import Ending
 from hangproof.model.findings import Finding
 from hangproof.model.history import Call, History, State
-from hangproof.model.operations import MESSAGE_OPS, Group
+from hangproof.model.operations import P2P_OPS, Group
 from hangproof.model.verdict import Outcome
 
 
@@ -50,7 +50,7 @@ def diagnose(history: History, ending: Ending, idle_ranks_left: bool = False) ->
         return _queued_behind_p2p(history, pending)
 
     cycle = _cycle(missing, (proven & waiters) or waiters)
-    if any(pending[member].op in MESSAGE_OPS for member in cycle):
+    if any(pending[member].op in P2P_OPS for member in cycle):
         return _p2p_cycle(history, [pending[member] for member in cycle], bool(proven))
     rank = min(cycle, key=lambda rank: _most_telling_first(pending[rank]))
     peer = cycle[(cycle.index(rank) + 1) % len(cycle)]
@@ -103,7 +103,7 @@ def _diverged(
     history: History, call: Call, peer: int, instead: Mapping[int, Call | None], certain: bool
 ) -> Finding:
     """`peer` will not make its part of `call`. `instead` has what ranks are doing in its place."""
-    if call.op in MESSAGE_OPS:
+    if call.op in P2P_OPS:
         return _p2p_hang(causes.UnansweredP2P(call, peer_exited=True), (call.rank, peer), [call], certain)
     found = divergence.trace(history, _unanswered_creation(history, call, peer) or call, peer, instead)
     return finding_of(*found, Outcome.HANG, certain)
@@ -122,7 +122,7 @@ def _p2p_cycle(history: History, calls: list[Call], certain: bool) -> Finding:
     raised, rest = [s for s in sets if s.exception], [s for s in sets if not s.exception]
     if raised and rest:
         return finding_of(rules.assign(raised[0], rest[0]), None, Outcome.HANG, certain)
-    calls = sorted(calls, key=lambda call: (call.op not in MESSAGE_OPS, call.rank))
+    calls = sorted(calls, key=lambda call: (call.op not in P2P_OPS, call.rank))
     return _p2p_hang(causes.P2PCycle(tuple(calls)), (call.rank for call in calls), calls, certain)
 
 

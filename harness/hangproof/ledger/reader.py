@@ -189,7 +189,7 @@ class Reader:
             log.stop_request = sites[site]
         elif kind == records.EXITING:
             log.exiting = True
-        elif kind == records.TAKEN:
+        elif kind == records.NEXT_SEQUENCE:
             next_seq = history.next_seq.setdefault(self._operations[detail].group, {})
             next_seq[log.rank] = max(index, next_seq.get(log.rank, 0))
         elif kind == records.PLACED and call:

@@ -34,7 +34,9 @@ EPOCH = 10  # count: the epoch that starts
 HANDLING = 11  # detail: the exception in flight during the thread's next call
 FAILED = 12  # detail: the exception that ended the user's code
 EXITING = 13
-TAKEN = 14  # detail: an operation. index: its group's next sequence number. Repeated so that a wrap loses no count
+NEXT_SEQUENCE = (
+    14  # detail: an operation. index: its group's next sequence number. Repeated, as the ring wraps
+)
 LOADER = 15  # a pass over a DataLoader starts
 CAUGHT = 16  # detail: an exception that the user's code caught
 STOPPING = 17  # site: the user's line that asked a framework to stop training, labelled with what it set

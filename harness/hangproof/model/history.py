@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
-from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, STORE_WAIT, UNKNOWN, Group, Operation, Raised
+from hangproof.model.operations import FORMING_OPS, P2P_OPS, STORE_WAIT, UNKNOWN, Group, Operation, Raised
 from hangproof.model.source import Sources
 
 # The judge can trace a hang back this many collectives. Older ones that matched are dropped.
@@ -252,7 +252,7 @@ class History:
         def add_other(call: Call) -> None:
             append(call)
             log.collectives += counts
-            if op in MESSAGE_OPS:
+            if op in P2P_OPS:
                 self._pair(call)
 
         if not operation.is_collective:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hangproof.model.frames import Stack
 
-MESSAGE_OPS = frozenset({"send", "recv"})
+P2P_OPS = frozenset({"send", "recv"})
 FORMING_OPS = frozenset({"init_process_group", "new_group"})
 STORE_WAIT = "store.wait"
 UNKNOWN = -1
@@ -46,7 +46,7 @@ class Operation(NamedTuple):
     @property
     def is_collective(self) -> bool:
         """Whether it is paired by sequence number, as the forming of a group is too."""
-        return self.op not in MESSAGE_OPS and self.op != STORE_WAIT and bool(self.group.members)
+        return self.op not in P2P_OPS and self.op != STORE_WAIT and bool(self.group.members)
 
 
 class Raised(NamedTuple):

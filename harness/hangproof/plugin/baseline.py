@@ -11,7 +11,7 @@ from hangproof.model.errors import HangproofError
 from hangproof.model.upgrades import Result, is_improvement, is_regression
 from hangproof.model.wording import count_of
 from hangproof.plugin import outcomes
-from hangproof.report.text import printable
+from hangproof.report.escaping import printable
 from hangproof.upgrades import baseline, pytest_results
 from hangproof.upgrades.versions import installed_versions
 

@@ -30,6 +30,7 @@ from hangproof.plugin import ci, gpus, in_rank, marker, outcomes, rank_coverage
 from hangproof.plugin.rank_reports import RankReports
 from hangproof.plugin.request import Request
 from hangproof.session import live, pages
+from hangproof.session.result import Result
 
 _NAME = "hangproof-parent"
 _REPORTS = pytest.StashKey[RankReports]()
@@ -181,7 +182,7 @@ def _temporary(config: pytest.Config, name: str) -> Path:
     return Path(folder)
 
 
-def _interrupt(config: pytest.Config, result: live.Result) -> None:
+def _interrupt(config: pytest.Config, result: Result) -> None:
     """Show where the ranks were, and pass on the signal, which was meant for pytest too."""
     capture: Any = config.pluginmanager.get_plugin("capturemanager")
     with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():

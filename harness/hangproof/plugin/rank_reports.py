@@ -14,7 +14,7 @@ import pytest
 from hangproof.model.verdict import Outcome, Verdict, meets
 from hangproof.model.wording import name_ranks
 from hangproof.plugin.request import Request
-from hangproof.report.text import as_last_seen, printable
+from hangproof.report.escaping import as_last_seen, printable
 from hangproof.runs.folder import RunFolder
 
 _MAX_OUTPUT_BYTES = 1 << 20

@@ -12,7 +12,7 @@ from hangproof.model.upgrades import SKIPPED, UNAVAILABLE, Cell, Change, Matrix,
 from hangproof.model.wording import count_of
 from hangproof.report import collective_changes
 from hangproof.report.document import align
-from hangproof.report.text import printable
+from hangproof.report.escaping import printable
 
 FORMAT = 1
 TITLE = "# hangproof matrix"

@@ -10,7 +10,7 @@ from hangproof.model.causes import Injection, Missed
 from hangproof.model.faults import Fault
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.history import Call, Firing
-from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN, Raised
+from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN, Raised
 from hangproof.model.verdict import Outcome
 from hangproof.model.wording import count_of, name_ranks
 
@@ -32,7 +32,7 @@ def label(outcome: str, certain: bool) -> str:
 
 def name_call(call: Call) -> str:
     """`broadcast (Trainer.log_dir)`, `send to rank 1`."""
-    if call.op in MESSAGE_OPS:
+    if call.op in P2P_OPS:
         peer = "any rank" if call.operation.peer == UNKNOWN else f"rank {call.operation.peer}"
         return f"{call.op} {'to' if call.op == 'send' else 'from'} {peer}"
     hidden = frameworks.hidden_call(call.site.stack)

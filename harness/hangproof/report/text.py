@@ -14,8 +14,7 @@ from hangproof.model.wording import count_of, name_ranks
 from hangproof.report import notes
 from hangproof.report.causes import words_of
 from hangproof.report.document import Document, Line, headline, indented, joined
-from hangproof.report.escaping import as_last_seen as as_last_seen
-from hangproof.report.escaping import printable as printable
+from hangproof.report.escaping import printable
 from hangproof.report.phrases import label, name_frame, name_injection, shortened
 from hangproof.report.table import divergence_table
 

@@ -21,8 +21,7 @@ from hangproof.rank.startup.main import is_inside_rank
 from hangproof.runs import metadata, pruning
 from hangproof.runs.folder import RunFolder
 from hangproof.session import pages
-from hangproof.session.result import Result as Result
-from hangproof.session.result import judge_run, write_up
+from hangproof.session.result import Result, judge_run, write_up
 from hangproof.supervise import signals
 from hangproof.supervise.inspector import Inspector
 from hangproof.supervise.monitor import Monitor

@@ -20,6 +20,7 @@ from hangproof.model.job import Command, Job, Module, Script
 from hangproof.model.upgrades import Result
 from hangproof.model.verdict import Outcome, as_json
 from hangproof.session import live
+from hangproof.session import result as session_result
 from hangproof.upgrades import collectives, pytest_results
 from hangproof.upgrades.cases import Case, words_of
 from hangproof.upgrades.environments import Environment, Unavailable
@@ -95,7 +96,7 @@ def _run_command(
     return tests | {name: own}
 
 
-def _run(job: Job, out: Path | None, reused: bool = False) -> live.Result:
+def _run(job: Job, out: Path | None, reused: bool = False) -> session_result.Result:
     try:
         ran = live.run(job, out, home=Path.cwd(), echo=False, reused=reused)
     except ImportFailed as error:
@@ -107,7 +108,7 @@ def _run(job: Job, out: Path | None, reused: bool = False) -> live.Result:
     return ran
 
 
-def _result(ran: live.Result) -> Result:
+def _result(ran: session_result.Result) -> Result:
     passed = ran.verdict.outcome == Outcome.PASS
     return Result.of(as_json(ran.verdict), collectives.profile(Path(ran.verdict.run_dir)) if passed else None)
 

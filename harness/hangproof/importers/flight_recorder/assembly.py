@@ -12,7 +12,7 @@ from hangproof.importers.flight_recorder.files import Found
 from hangproof.importers.flight_recorder.waits import infer_waits, wait_in
 from hangproof.model import notes
 from hangproof.model.history import Call, History, RankLog, State
-from hangproof.model.operations import MESSAGE_OPS, UNKNOWN, Group, Operation
+from hangproof.model.operations import P2P_OPS, UNKNOWN, Group, Operation
 from hangproof.runs.sources import SourceStore
 
 _BATCH = "coalesced"  # NCCL ends a batch of calls with an entry of this name
@@ -55,7 +55,7 @@ def assemble(found: Found) -> Dumps:
         file for site in {id(c.site): c.site for c in timeouts}.values() for file in site.files
     )
     several = any(len(_attempts(dump)) > 1 for dump in dumps.values())
-    has_p2p = any(entry.op in MESSAGE_OPS for own in entries.values() for entry in own)
+    has_p2p = any(entry.op in P2P_OPS for own in entries.values() for entry in own)
     problems: list[notes.Note] = [*map(notes.Unreadable, found.problems), *_notes(dumps)]
     return Dumps(history, problems, not (wrapped and (several or has_p2p)), infer_waits(history, timeouts))
 
@@ -82,11 +82,11 @@ def _without_batches(entries: Iterable[Entry]) -> list[Entry]:
     kept: list[Entry] = []
     for entry in entries:
         last = kept[-1] if kept and kept[-1].creation == entry.creation else None
-        if entry.op == _BATCH and last and last.op in MESSAGE_OPS:
+        if entry.op == _BATCH and last and last.op in P2P_OPS:
             at = len(kept) - 1
             while not entry.is_open and at >= 0 and _is_open_p2p(kept[at], entry.creation):
                 kept[at], at = kept[at]._replace(is_open=False), at - 1
-        elif last and last.sequence == entry.sequence and MESSAGE_OPS.isdisjoint((last.op, entry.op)):
+        elif last and last.sequence == entry.sequence and P2P_OPS.isdisjoint((last.op, entry.op)):
             op = last.op if entry.op == _BATCH else entry.op
             kept[-1] = entry._replace(op=op, dtype="", itemsize=0, elements=UNKNOWN)
         elif entry.op != _BATCH:
@@ -95,7 +95,7 @@ def _without_batches(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _is_open_p2p(entry: Entry, creation: int) -> bool:
-    return entry.op in MESSAGE_OPS and entry.is_open and entry.creation == creation
+    return entry.op in P2P_OPS and entry.is_open and entry.creation == creation
 
 
 def _groups(
@@ -124,7 +124,7 @@ def _numbering(entries: dict[int, list[Entry]], wrapped: set[int]) -> dict[int, 
     """
     sequences: dict[tuple[str, str], dict[int, list[int]]] = {}
     for rank, own in entries.items():
-        for entry in (entry for entry in own if entry.op not in MESSAGE_OPS):
+        for entry in (entry for entry in own if entry.op not in P2P_OPS):
             sequences.setdefault((entry.group, entry.backend), {}).setdefault(rank, []).append(entry.sequence)
     counters: dict[tuple[int, str, str], Iterator[int]] = {}
     for (name, backend), ranks in sequences.items():
@@ -133,7 +133,7 @@ def _numbering(entries: dict[int, list[Entry]], wrapped: set[int]) -> dict[int, 
             at = min(bisect.bisect_left(numbers, common), len(numbers) - 1)
             counters[rank, name, backend] = itertools.count(max(numbers[at] - 1 - at, 0) if common else 0)
     return {
-        rank: [0 if e.op in MESSAGE_OPS else next(counters[rank, e.group, e.backend]) for e in own]
+        rank: [0 if e.op in P2P_OPS else next(counters[rank, e.group, e.backend]) for e in own]
         for rank, own in entries.items()
     }
 

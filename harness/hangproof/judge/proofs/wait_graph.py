@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from hangproof import frameworks
 from hangproof.model.history import Call, History, RankLog, State, Wait
-from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN, Group
+from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN, Group
 
 
 def needed_ranks(history: History, call: Call) -> set[int]:
     """Ranks that have not made their part of this call, and without which it cannot finish."""
     root = call.operation.peer
-    if call.op in MESSAGE_OPS:
+    if call.op in P2P_OPS:
         receiver = root if call.op == "send" else call.rank
         if call.partner or root == UNKNOWN or (call.group, receiver) in history.untracked_receivers:
             return set()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from hangproof.ledger import records
-from hangproof.model.operations import MESSAGE_OPS
+from hangproof.model.operations import P2P_OPS
 from hangproof.rank.patching import wrap
 from hangproof.rank.record.accelerators import BY_BACKEND, Accelerator
 from hangproof.rank.record.calls import CallArguments, GroupState, Pending
@@ -66,8 +66,8 @@ def record_call(
     if not group_state.connected:
         # A barrier's tensor need not be on the device that it uses.
         note_device(recorder, pending, "" if op == "barrier" else device_name(accelerator, device))
-        connects = op not in MESSAGE_OPS and accelerator.bound(group.bound_device_id) is None
-    if op not in MESSAGE_OPS and not recorder.has_queued_a_collective:
+        connects = op not in P2P_OPS and accelerator.bound(group.bound_device_id) is None
+    if op not in P2P_OPS and not recorder.has_queued_a_collective:
         with contextlib.suppress(RuntimeError):  # the call itself will say what is wrong with the device
             if not accelerator.is_capturing():
                 first = FirstCall(recorder, accelerator, pending[0], accelerator.mark(device))
@@ -83,7 +83,7 @@ def make_call(recorder: Recorder, group_state: GroupState, queued: Any, make: Ca
     try:
         result = make()
     except BaseException:
-        recorder.rejected(queued, None if queued.op in MESSAGE_OPS else group_state)
+        recorder.rejected(queued, None if queued.op in P2P_OPS else group_state)
         if queued.first:
             queued.first.is_over = True
         raise
@@ -117,7 +117,7 @@ def note_device(recorder: Recorder, pending: Pending, device: str) -> None:
 
 
 def _called(recorder: Recorder, call: CallArguments, caller: FrameType | None) -> Pending:
-    tag = 0 if call.op in MESSAGE_OPS else None  # NCCL ignores tags
+    tag = 0 if call.op in P2P_OPS else None  # NCCL ignores tags
     return recorder.called(call.group_state, call.operation, call.elements, caller, tag)
 
 

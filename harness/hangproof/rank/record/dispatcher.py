@@ -12,7 +12,7 @@ import torch
 from torch._C._distributed_c10d import ProcessGroup
 
 from hangproof.ledger.records import ACCEPTED, RETURNED
-from hangproof.model.operations import MESSAGE_OPS, UNKNOWN
+from hangproof.model.operations import P2P_OPS, UNKNOWN
 from hangproof.rank.patching import hide_from_dynamo
 from hangproof.rank.record import async_calls, groups, native, waits
 from hangproof.rank.record.calls import CallArguments, GroupState
@@ -65,7 +65,7 @@ def install() -> None:
             if layout is None:
                 continue
             # Point-to-point calls and monitored barriers have records that the cache cannot write.
-            cache = None if layout.op in (*MESSAGE_OPS, "monitored_barrier") else state.call_cache
+            cache = None if layout.op in (*P2P_OPS, "monitored_barrier") else state.call_cache
             key = native.PYTHON_KEY if cache else "BackendSelect"
             library.impl(qualified[6:], _kernel(operator, layout, cache), key, with_keyset=True)
             if cache:
@@ -164,7 +164,7 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
         try:
             result = redispatch(keys & below, *args, **kwargs)
         except BaseException:
-            recorder.rejected(pending, None if op in MESSAGE_OPS else group_state)
+            recorder.rejected(pending, None if op in P2P_OPS else group_state)
             raise
         recorder.note(RETURNED if blocks else ACCEPTED, 0, pending[0])
         if thread.blocking:

@@ -220,7 +220,9 @@ class Recorder:
         for group_state in self.groups.states[-1024:]:
             if group_state.operations:
                 self.note(
-                    records.TAKEN, next(iter(group_state.operations.values())), group_state.next_sequence
+                    records.NEXT_SEQUENCE,
+                    next(iter(group_state.operations.values())),
+                    group_state.next_sequence,
                 )
 
 

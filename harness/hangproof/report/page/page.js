@@ -33,8 +33,8 @@ function neighbour(button, key) {
   }
   const next = key === "ArrowUp" ? "previousElementSibling" : "nextElementSibling";
   const distance = (other) => Math.abs(other.parentElement.cellIndex - cell.cellIndex);
-  for (let lane = cell.parentElement[next]; lane; lane = lane[next]) {
-    const [nearest] = [...lane.querySelectorAll("button")].sort((a, b) => distance(a) - distance(b));
+  for (let line = cell.parentElement[next]; line; line = line[next]) {
+    const [nearest] = [...line.querySelectorAll("button")].sort((a, b) => distance(a) - distance(b));
     if (nearest) return nearest;
   }
   return undefined;
@@ -58,7 +58,7 @@ if (first) {
   select(first);
   // Start at the edge of a heading: "19 times", cut in two, would read "9 times".
   const scroller = document.querySelector(".scroller");
-  const labels = scroller.querySelector("th.lane").offsetWidth;
+  const labels = scroller.querySelector("th.ranks").offsetWidth;
   const cell = first.parentElement;
   const edges = [...scroller.querySelectorAll("thead tr:last-child th")].map((th) => th.offsetLeft - labels);
   const wanted = Math.min(cell.offsetLeft - labels - 120, scroller.scrollWidth - scroller.clientWidth);

@@ -1,4 +1,4 @@
-"""The timeline: a table with a row for each row, and what a click on a call shows."""
+"""The timeline: a table with a row for each set of ranks that acted alike, and what a click on a call shows."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 
 from hangproof.model.history import Call, CallSite, Firing
-from hangproof.model.operations import FORMING_OPS, MESSAGE_OPS, UNKNOWN
+from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN
 from hangproof.model.wording import count_of, name_ranks
 from hangproof.report.page import folding
 from hangproof.report.page.folding import Block, Run
@@ -44,7 +44,7 @@ class Timeline:
             tag(
                 "thead",
                 self._cycles(),
-                tag("tr", tag("td.lane"), map(self._heading, self._blocks), tag("th.end", "at the end")),
+                tag("tr", tag("td.ranks"), map(self._heading, self._blocks), tag("th.end", "at the end")),
             ),
             tag("tbody", (self._row(number, row) for number, row in enumerate(self._rows))),
         )
@@ -79,7 +79,7 @@ class Timeline:
         for cycle, blocks in itertools.groupby(self._blocks, key=lambda block: block.cycle):
             width = sum(len(block.runs) or 1 for block in blocks)
             cells.append(_bracket(cycle.times, width) if cycle else tag("td", colspan=width))
-        return tag("tr", tag("td.lane"), cells, tag("td"))
+        return tag("tr", tag("td.ranks"), cells, tag("td"))
 
     def _heading(self, block: Block) -> Element:
         first = block.runs[0] if block.runs else None
@@ -102,7 +102,7 @@ class Timeline:
         count, label = f"{len(row.ranks):,} ranks", some_ranks(row.ranks)
         size = name_ranks(row.ranks, most=3) if label == count else count * (len(row.ranks) > 3)
         name = tag(
-            "th.lane",
+            "th.ranks",
             tag("span", label),
             tag("small", size) if size else None,
             tag("em", "culprit") if row.is_culprit else None,
@@ -190,20 +190,20 @@ class Timeline:
         shown = [f"the first of {times:,}"] * (times > 1) + [f"on rank {what.rank}"] * (len(row.ranks) > 1)
         yield "shown", ", ".join(shown)
         if name_ranks(row.ranks) != some_ranks(row.ranks):
-            yield "lane", name_ranks(row.ranks)
+            yield "ranks", name_ranks(row.ranks)
 
 
 def _arguments(call: Call) -> Iterator[tuple[str, str]]:
     operation, group = call.operation, call.group
-    is_message, is_forming = call.op in MESSAGE_OPS, call.op in FORMING_OPS
+    is_p2p, is_forming = call.op in P2P_OPS, call.op in FORMING_OPS
     yield "collective", str(call.seq + 1) if call.is_collective and not is_forming else ""
     yield "group", f"{group.name} ({name_ranks(group.members)})" if group.members else ""
     yield "backend", group.backend
     yield "elements", "" if call.count == UNKNOWN or is_forming else f"{call.own_count:,}"
     yield "dtype", operation.dtype
     yield "reduce op", operation.reduce_op
-    yield "peer" if is_message else "root", "" if operation.peer == UNKNOWN else f"rank {operation.peer}"
-    yield "tag", str(call.seq) if is_message else ""
+    yield "peer" if is_p2p else "root", "" if operation.peer == UNKNOWN else f"rank {operation.peer}"
+    yield "tag", str(call.seq) if is_p2p else ""
     yield "forward passes", str(call.forwards or "")
     yield "label", call.site.label
     yield "thread", "not the main one" if call.thread else ""
