@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from hangproof.api import hunt, run, watch
-    from hangproof.model.errors import HangproofError, JobFailed, UsageError
-    from hangproof.model.verdict import Site, Verdict
+    from hangproof.model.errors import HangproofError, UsageError
+    from hangproof.model.verdict import JobFailed, Site, Verdict
     from hangproof.plugin.fixtures import DistEnv
 
 __all__ = ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verdict", "hunt", "run", "watch"]
@@ -20,7 +20,7 @@ __all__ = ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verd
 _HOMES = {
     "DistEnv": "plugin.fixtures",
     "HangproofError": "model.errors",
-    "JobFailed": "model.errors",
+    "JobFailed": "model.verdict",
     "Site": "model.verdict",
     "UsageError": "model.errors",
     "Verdict": "model.verdict",

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hangproof.launch.targets import FRAMEWORKS
-from hangproof.model.errors import JobFailed, UsageError
+from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
 from hangproof.model.job import (
     DEFAULT_BUDGET,
@@ -24,11 +24,10 @@ from hangproof.model.job import (
     Job,
     Limits,
     Script,
-    check_expect,
     check_nproc,
     check_seconds,
 )
-from hangproof.model.verdict import Verdict, meets
+from hangproof.model.verdict import JobFailed, Verdict, check_expect, meets
 from hangproof.session import live
 from hangproof.session.result import Result
 

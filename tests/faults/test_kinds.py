@@ -34,7 +34,7 @@ def test_a_hunt_can_write_each_spec_of_a_kind(name):
 
 def test_what_the_judge_knows_of_the_kinds():
     faults = [parse(name) for name in KINDS]
-    assert {fault.kind: fault.cause for fault in faults if fault.cause} == {
+    assert {fault.kind: Cause(fault.cause) for fault in faults if fault.cause} == {
         "skip": Cause.SKIPPED_COLLECTIVE,
         "duplicate": Cause.EXTRA_COLLECTIVE,
         "disconnect": Cause.DISCONNECTED,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import ONE_NODE, by_torchrun, command, marked_lines, report_in, write_job
+from support import TWO_RANKS, command, marked_lines, report_in, write_job
 
 JOB = """
 import datetime, resource, threading, torch, torch.distributed as dist
@@ -18,12 +18,10 @@ x.item()
 
 
 @pytest.mark.slow
-def test_the_abort_is_a_symptom_of_the_rank_that_never_came(warm_python, tmp_path):
+def test_the_abort_is_a_symptom_of_the_rank_that_never_came(tmp_path):
     script = write_job(tmp_path, JOB, prelude="")
     watch = ["watch", "--report-only", "--stall", "1", "--out", "out", "--"]
-    ended = command(
-        *watch, *by_torchrun(warm_python, *ONE_NODE), "-m", "hangproof.rank.queued", script, cwd=tmp_path
-    )
+    ended = command(*watch, *TWO_RANKS, "-m", "hangproof.rank.queued", script, cwd=tmp_path)
     report = report_in(tmp_path / "out")
     assert (report["cause"], report["culprit_ranks"]) == ("stalled-rank", [1]), ended.stderr
     assert report["sites"][0]["line"] in marked_lines(script)

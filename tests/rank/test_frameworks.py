@@ -27,4 +27,6 @@ def test_patterns_and_fault_kinds_load_neither_torch_nor_the_ranks_code():
     program = "import sys, hangproof.frameworks, hangproof.model.faults; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "hangproof.frameworks.lightning" in modules
-    assert not [name for name in modules if name.startswith(("torch", "hangproof.rank"))]
+    assert not [
+        name for name in modules if name.startswith(("torch", "hangproof.rank", "hangproof.model.causes"))
+    ]

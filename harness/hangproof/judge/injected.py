@@ -52,7 +52,7 @@ def _blame_the_fault(found: Finding, fault: Fault, firings: list[Firing]) -> Fin
         found = replace(found, outcome=Outcome.CRASH if found.certain else found.outcome, divergence=None)
     elif fault.cause is None or found.outcome not in BROKEN:
         return found
-    return replace(found, evidence=BrokenByFault(fault.cause, ranks, firings[0]))
+    return replace(found, evidence=BrokenByFault(Cause(fault.cause), ranks, firings[0]))
 
 
 def _firings(attempts: Sequence[History]) -> list[Firing]:

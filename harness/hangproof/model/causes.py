@@ -7,17 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from hangproof.model.choices import Slug
+from hangproof.model.faults import Fault
+from hangproof.model.history import Call, Difference, Firing
+from hangproof.model.operations import Raised
 
-if TYPE_CHECKING:  # ranks import `Cause`, and may run Python 3.9
-    from hangproof.model.faults import Fault
-    from hangproof.model.history import Call, Difference, Firing
-    from hangproof.model.operations import Raised
-
-    Ranks = tuple[int, ...]
-    RankNodes = Mapping[int, int | None]  # ranks, each with its node if that is known
+Ranks = tuple[int, ...]
+RankNodes = Mapping[int, int | None]  # ranks, each with its node if that is known
 
 
 class Cause(Slug):
@@ -353,14 +351,13 @@ class Passed:
     collectives: int
 
 
-if TYPE_CHECKING:
-    Evidence = (
-        Diverged | OversizedSend | UnansweredP2P | P2PCycle | DroppedHandle | QueuedBehindP2P
-        | HeldUp | HeldUpByException | CommandStalled | CollectiveStalled | FirstCollectiveStalled
-        | WatchdogTimeout | RendezvousStalled | TimeLimit
-        | UncaughtException | Killed | ExitedWithStatus | Signalled | SharedDevice
-        | BrokenByFault | FaultNeverFired
-        | NeverReached | DumpsAgreeOnWait | DumpsAgree
-        | NoEnding | IncompleteLedgers | UnreadableLedgers | UnrecordedRanks
-        | NoProcessGroup | GroupsOfOne | WrongBackend | Passed
-    )  # fmt: skip
+Evidence = (
+    Diverged | OversizedSend | UnansweredP2P | P2PCycle | DroppedHandle | QueuedBehindP2P
+    | HeldUp | HeldUpByException | CommandStalled | CollectiveStalled | FirstCollectiveStalled
+    | WatchdogTimeout | RendezvousStalled | TimeLimit
+    | UncaughtException | Killed | ExitedWithStatus | Signalled | SharedDevice
+    | BrokenByFault | FaultNeverFired
+    | NeverReached | DumpsAgreeOnWait | DumpsAgree
+    | NoEnding | IncompleteLedgers | UnreadableLedgers | UnrecordedRanks
+    | NoProcessGroup | GroupsOfOne | WrongBackend | Passed
+)  # fmt: skip

@@ -12,7 +12,6 @@ from hangproof.faults.kinds import KINDS as KINDS
 from hangproof.faults.parts import FOR_GOOD, Options, ShiftsClock
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
-from hangproof.model.verdict import Cause
 from hangproof.model.wording import count_of, name_ranks
 
 OPS = tuple(
@@ -59,10 +58,9 @@ class Fault(NamedTuple):
         return KINDS[self.kind].judged.leaves_no_stack
 
     @property
-    def cause(self) -> Cause | None:
-        """What the verdict names, where the failure is this fault itself."""
-        name = KINDS[self.kind].judged.cause
-        return Cause(name) if name else None
+    def cause(self) -> str | None:
+        """The `Cause` that the verdict names, where the failure is this fault itself."""
+        return KINDS[self.kind].judged.cause
 
 
 def base_of(point: str) -> str:

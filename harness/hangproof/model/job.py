@@ -12,7 +12,6 @@ from pathlib import Path
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import Fault
-from hangproof.model.verdict import Cause, Outcome
 
 BACKENDS = ("gloo", "nccl")
 START_METHODS = ("fork", "spawn")
@@ -114,8 +113,3 @@ def check_nproc(nproc: object) -> None:
 def check_seconds(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise UsageError(f"{name} must be a positive number of seconds, not {value!r}")
-
-
-def check_expect(expect: object) -> None:
-    if expect is not None:
-        check_choice("expect= value", expect, [*Outcome, *Cause])

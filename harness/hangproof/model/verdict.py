@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hangproof.model.causes import Cause as Cause
-from hangproof.model.choices import Slug
+from hangproof.model.choices import Slug, check_choice
 
 REPORT_FORMAT = 1
 
@@ -58,8 +58,24 @@ class Verdict:
         return self.report
 
 
+class JobFailed(AssertionError):
+    """The job did not end as expected. The message is the report."""
+
+    def __init__(self, message: str, verdict: Verdict) -> None:
+        super().__init__(message, verdict)
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 def as_json(verdict: Verdict) -> dict[str, Any]:
     return {"format": verdict.format, **asdict(verdict)}
+
+
+def check_expect(expect: object) -> None:
+    if expect is not None:
+        check_choice("expect= value", expect, [*Outcome, *Cause])
 
 
 def meets(verdict: Verdict, expect: str | None) -> bool:

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 
 import pytest
 
-from hangproof.model.errors import JobFailed
-from hangproof.model.verdict import Outcome, Verdict
+from hangproof.model.verdict import JobFailed, Outcome, Verdict
 from hangproof.report.github import MOST_ANNOTATIONS, Actions, Brief
 
 _BRIEF = "hangproof_brief"

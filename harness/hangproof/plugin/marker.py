@@ -12,6 +12,7 @@ from hangproof.model import job
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
+from hangproof.model.verdict import check_expect
 
 _MARKERS = frozenset({"ranks", "watched"})
 _CASE = "_hangproof_case"
@@ -125,7 +126,7 @@ def _watched_case(mark: pytest.Mark) -> Case:
 
 def _check_options(case: Case, fewest_ranks: int | None) -> None:
     job.Limits(case.timeout, case.stall)
-    job.check_expect(case.expect)
+    check_expect(case.expect)
     parse_all(case.faults, fewest_ranks)
     if case.start is not None:
         check_choice("start method", case.start, job.START_METHODS)

@@ -7,9 +7,8 @@ from typing import Any
 
 import pytest
 
-from hangproof.model.errors import JobFailed
 from hangproof.model.upgrades import FAIL, SKIPPED, Result
-from hangproof.model.verdict import Verdict, as_json
+from hangproof.model.verdict import JobFailed, Verdict, as_json
 
 VERDICT = pytest.StashKey[Verdict]()  # of a marked test, from its setup to its teardown
 _NAME = "hangproof-outcomes"

@@ -1,4 +1,7 @@
-"""The start of every Python process under `hangproof watch`. Most are no ranks, so this imports little."""
+"""The start of every Python process under `hangproof watch`. Most are no ranks, so this imports little.
+
+Each installed hangproof.pth names this module, and an editable install does not renew that. So it must not move.
+"""
 
 from __future__ import annotations
 
