@@ -41,9 +41,8 @@ def tier_of(item):
         return None
     scenario = item.callspec.params["scenario"]
     if item.path.name == "test_without_hangproof.py":  # tests/test_catalogue_alone.py runs the others warm
-        needs_a_new_python = (
-            scenario.alone == "aborts" or scenario.culprits is None
-        )  # for a signal, or hash seeds
+        # Dying of a signal, or having other hash seeds, takes a new Python.
+        needs_a_new_python = scenario.alone == "aborts" or scenario.culprits is None
         is_the_demo = (item.originalname, scenario.name) == ("test_the_bug_blocks", "log_dir_rank_zero")
         return "slow" if needs_a_new_python or is_the_demo else "exhaustive"
     if "gloo-4ranks" in item.name:  # tests/judge replays all of these

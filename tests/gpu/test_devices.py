@@ -22,15 +22,15 @@ def leased(count, env=None):
 
 def test_a_shortfall_says_what_is_needed_and_found_and_why(pretend_gpus):
     pretend_gpus(3)
-    assert devices.nccl_shortfall(3) is None
-    assert devices.nccl_shortfall(4) == "NCCL needs a GPU for each rank: 4 needed, 3 found"
-    assert devices.nccl_shortfall(2, {"CUDA_VISIBLE_DEVICES": "2"}).endswith("2 needed, 1 found")
+    assert devices.shortfall(3, "nccl") is None
+    assert devices.shortfall(4, "nccl") == "NCCL needs a GPU for each rank: 4 needed, 3 found"
+    assert devices.shortfall(2, "nccl", {"CUDA_VISIBLE_DEVICES": "2"}).endswith("2 needed, 1 found")
     pretend_gpus(2, has_nccl=False)
-    assert devices.nccl_shortfall(2).endswith("2 found (this torch was built without NCCL)")
+    assert devices.shortfall(2, "nccl").endswith("2 found (this torch was built without NCCL)")
     assert devices.shortfall(1, "gloo") is None
     folder, _ = pretend_gpus(2)
     (folder / "for-the-inventory/torch.py").write_text("raise OSError('libcudart.so is missing')")
-    assert devices.nccl_shortfall(2).endswith("OSError: libcudart.so is missing)")
+    assert devices.shortfall(2, "nccl").endswith("OSError: libcudart.so is missing)")
     with pytest.raises(HangproofError, match="1 needed, 0 found"):
         leased(1)
 

@@ -237,9 +237,8 @@ while not os.path.exists("ended"):
 def test_a_rank_that_is_stopped_as_it_exits_keeps_its_own_status(
     watch, warm_python, tmp_path, status, failure, summary
 ):
-    script = spawned(
-        tmp_path, LINGERS.format(status=status, failure=failure), MP_SPAWN
-    )  # a fork runs no atexit
+    # Spawned, as a fork runs no atexit.
+    script = spawned(tmp_path, LINGERS.format(status=status, failure=failure), MP_SPAWN)
     verdict = watch([*warm_python, script])
     assert verdict.summary == summary, verdict.report
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from hangproof.cli.options import add_faults, add_launch_options, add_target
 from hangproof.model.errors import UsageError
-from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Command, Module, Script
-from hangproof.upgrades.cases import Case, JobOptions, Program, case_for
+from hangproof.model.job import DEFAULT_STALL, DEFAULT_TIMEOUT, Command, Module, Program, Script
+from hangproof.upgrades.cases import Case, JobOptions, case_for
 from hangproof.upgrades.outputs import HOME
 
 TARGET = "SCRIPT [ARGS...] | -m MODULE [ARGS...] | -- COMMAND..."

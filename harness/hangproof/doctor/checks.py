@@ -54,7 +54,7 @@ def examine_machine(limits: Limits, show: Callable[[Finding], None]) -> bool:
         scratch = Path(name)
         healthy = [run(check, show) or check.is_experiment for check in _checks(found, limits, scratch)]
         if len(found.gpus) < 2 or "nccl" not in found.backends:
-            show(NcclNotRun(devices.nccl_shortfall(2)))
+            show(NcclNotRun(devices.shortfall(2, "nccl")))
         if first_run := min(scratch.glob(f"runs/*/{RUN}"), default=None):
             show(StartMethod(forks=json.loads(first_run.read_text())["start"] == "fork"))
         if (scratch / _FACTS).exists():

@@ -20,8 +20,7 @@ def command(job: Job, hit: Hit, limits: Limits) -> str:
     options += [word for spec in hit.specs for word in ("--fault", spec)]
     if isinstance(target, Command):
         return shlex.join(["hangproof", "watch", *options, "--", *target.words])
-    program = ["-m", target.name] if isinstance(target, Module) else [target.path]
-    return shlex.join(["hangproof", "run", "-n", str(job.nproc), *options, *program, *target.args])
+    return shlex.join(["hangproof", "run", "-n", str(job.nproc), *options, *target.words])
 
 
 def _options(job: Job, hit: Hit, limits: Limits) -> dict[str, object]:
@@ -40,7 +39,7 @@ def test(job: Job, hit: Hit, limits: Limits) -> str:
     elif isinstance(target, Function):
         call = f"run({target.qualname}, {nproc}, args=args"
     elif isinstance(target, Module):
-        launch = ["torchrun", "--standalone", f"--nproc-per-node={nproc}", "-m", target.name, *target.args]
+        launch = ["torchrun", "--standalone", f"--nproc-per-node={nproc}", *target.words]
         call = f"watch({launch!r}"
     else:
         call = f"watch({list(target.words)!r}"

@@ -37,13 +37,6 @@ class Inventory(NamedTuple):
 _known: dict[tuple[str | None, ...], Inventory] = {}
 
 
-def nccl_shortfall(
-    nproc: int, env: Mapping[str, str] | None = None, python: str = sys.executable
-) -> str | None:
-    """Why NCCL cannot run this many ranks here, if it cannot."""
-    return shortfall(nproc, "nccl", env, python)
-
-
 def shortfall(
     needed: int, backend: str | None, env: Mapping[str, str] | None = None, python: str = sys.executable
 ) -> str | None:

@@ -40,9 +40,8 @@ class _Stream:
         self.held_since = time.monotonic()
         target = getattr(sys, self.name)
         try:
-            if (
-                self.rank is not None and target.isatty()
-            ):  # a program that reads our output gets the job's own bytes
+            # A program that reads our output gets the job's own bytes.
+            if self.rank is not None and target.isatty():
                 data = self._labelled(data)
             if hasattr(target, "buffer"):
                 target.buffer.write(data)

@@ -113,13 +113,10 @@ class ForkServer:
         """Kill what a dead server had started: by its session, or by a variable that it inherited."""
         marks = {(_SERVER_ID, self._id), tuple(self.job_mark.split("=", 1))}
         pids = psutil.pids()
-        sessions = set(self.started) - (
-            self.exits.keys() & pids
-        )  # a pid that is in use again is someone else's
+        # A pid that is in use again is someone else's.
+        sessions = set(self.started) - (self.exits.keys() & pids)
         for pid in pids:
-            if processes.session_of(pid) in sessions or not marks.isdisjoint(
-                processes.environment_of(pid).items()
-            ):
+            if processes.session_of(pid) in sessions or marks & processes.environment_of(pid).items():
                 send(pid, signal.SIGKILL)
 
 

@@ -27,11 +27,19 @@ class Script:
     path: str
     args: tuple[str, ...] = ()
 
+    @property
+    def words(self) -> tuple[str, ...]:
+        return (self.path, *self.args)
+
 
 @dataclass(frozen=True)
 class Module:
     name: str
     args: tuple[str, ...] = ()
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return ("-m", self.name, *self.args)
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class Command:
 
 
 Target = Script | Module | Function  # what a Python process can run for us
+Program = Script | Module | Command  # what a command line can name. `words` is how it is typed there
 
 
 @dataclass(frozen=True)

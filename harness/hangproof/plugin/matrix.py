@@ -24,9 +24,8 @@ def pytest_configure(config: pytest.Config) -> None:
     from hangproof.plugin import outcomes
     from hangproof.upgrades import pytest_results
 
-    file = os.environ.pop(
-        pytest_results.VARIABLE, None
-    )  # a pytest that a test starts is that test's business
+    # Removed, as a pytest that a test starts is that test's business.
+    file = os.environ.pop(pytest_results.VARIABLE, None)
     if (file or hasattr(config, "workerinput")) and not hasattr(config, "hangproof_rank"):
         if file:
             pytest_results.append(file)

@@ -77,9 +77,8 @@ def group_into_attempts(identities: Iterable[RankIdentity]) -> list[Members]:
     attempts: list[Members] = []
     latest: dict[str, Members] = {}
     for process in sorted((p for p in identities if p.job), key=lambda p: p.join_order):
-        if not (
-            process.job in latest and _fits(process, latest[process.job])
-        ):  # a store may outlive a restart
+        # A store may outlive a restart, so one name may stand for several attempts.
+        if not (process.job in latest and _fits(process, latest[process.job])):
             attempts.append({})
             latest[process.job] = attempts[-1]
         latest[process.job][process.rank] = process

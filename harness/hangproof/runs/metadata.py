@@ -16,7 +16,7 @@ from hangproof.ledger import plain_files, records
 from hangproof.model.errors import HangproofError
 from hangproof.model.faults import Fault, parse_all
 from hangproof.model.history import History
-from hangproof.model.job import DEFAULT_STALL, Command, Function, Job, Module
+from hangproof.model.job import DEFAULT_STALL, Command, Function, Job
 from hangproof.runs.folder import RUN, RunFolder
 from hangproof.runs.redaction import ALLOWED_VARIABLES, without_secrets
 
@@ -115,16 +115,9 @@ def _command(job: Job) -> list[str]:
     ]
     words += [word for fault in job.faults for word in ("--fault", fault.spec)]
     if isinstance(target, Command):
-        return [
-            "hangproof",
-            "watch",
-            *words,
-            *(["--report-only"] if job.report_only else []),
-            "--",
-            *target.words,
-        ]
-    program = ["-m", target.name] if isinstance(target, Module) else [target.path]
-    return ["hangproof", "run", *words, *program, *target.args]
+        words += ["--report-only"] if job.report_only else []
+        return ["hangproof", "watch", *words, "--", *target.words]
+    return ["hangproof", "run", *words, *target.words]
 
 
 @functools.lru_cache(maxsize=8)

@@ -59,9 +59,8 @@ class LocalRanks:
     def _after_exit(self, rank: RankIdentity, before: ProcessStatus, progress: int | None) -> ProcessStatus:
         launcher = self._launcher
         life = None if before.gone or launcher.pids else self._inspector.life_of(rank.pid)
-        noted, stopped_at = self._launcher_notes(
-            rank
-        )  # each time: the job's launcher may be slower than we are
+        # Read each time, as the job's launcher may be slower than we are.
+        noted, stopped_at = self._launcher_notes(rank)
         codes = (
             launcher.exit_codes.get(rank.rank),
             life.exit_code if life else None,

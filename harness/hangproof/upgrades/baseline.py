@@ -113,9 +113,8 @@ def parse(text: str, name: str) -> Baseline:
     """Read JSON that may have comments and trailing commas. `name` is the file's, for errors."""
     import jsonyx.allow  # here, as the catalogue imports this module and has no use for it
 
-    text = _HASH_COMMENT.sub(
-        lambda match: "" if match[1] else match[0], text
-    )  # jsonyx knows only // and /* */
+    # jsonyx knows only // and /* */ comments.
+    text = _HASH_COMMENT.sub(lambda match: "" if match[1] else match[0], text)
     allowed = jsonyx.allow.COMMENTS | jsonyx.allow.TRAILING_COMMA | jsonyx.allow.SURROGATES
     # Numbers stay text, as a release that is typed without quotes may end in 0.
     hooks: dict[str, Any] = {"float": str, "int": str, "object": _without_conflicts}

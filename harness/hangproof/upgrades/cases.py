@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hangproof.model.faults import parse_all
-from hangproof.model.job import DEFAULT_STALL, Command, Job, Limits, Module, Script, check_nproc
+from hangproof.model.job import DEFAULT_STALL, Command, Job, Limits, Program, Script, check_nproc
 from hangproof.model.upgrades import Versions
 from hangproof.session import live
-
-Program = Script | Module | Command
 
 
 class JobOptions(NamedTuple):
@@ -60,14 +58,7 @@ def case_for(target: Program, options: JobOptions) -> Case:
     if isinstance(target, Script):  # a module or a program may exist only in the other environments
         live.check(job)
     # A baseline is shared, so the name has no path of this machine.
-    words = [word.removeprefix(os.getcwd().rstrip("/") + "/") for word in words_of(target)]
+    words = [word.removeprefix(os.getcwd().rstrip("/") + "/") for word in target.words]
     if isinstance(target, Script):
         words[0] = os.path.normpath(words[0])
     return Case(options.row(shlex.join(words)), job)
-
-
-def words_of(target: Program) -> list[str]:
-    """The target as it is typed."""
-    if isinstance(target, Command):
-        return list(target.words)
-    return ["-m", target.name, *target.args] if isinstance(target, Module) else [target.path, *target.args]

@@ -22,7 +22,7 @@ from hangproof.model.verdict import Outcome, as_json
 from hangproof.session import live
 from hangproof.session import result as session_result
 from hangproof.upgrades import collectives, pytest_results
-from hangproof.upgrades.cases import Case, words_of
+from hangproof.upgrades.cases import Case
 from hangproof.upgrades.environments import Environment, Unavailable
 
 _LAUNCHER = str(Path(__file__).with_name("launcher.py"))
@@ -72,7 +72,7 @@ def _in(environment: Environment, job: Job) -> Job:
     assert isinstance(job.target, Script | Module)
     if Version(environment.python_version.rstrip("+")) >= _OLDEST_FORK_SERVER:
         return replace(job, python=environment.python)
-    words = (sys.executable, _LAUNCHER, str(job.nproc), environment.python, *words_of(job.target))
+    words = (sys.executable, _LAUNCHER, str(job.nproc), environment.python, *job.target.words)
     return replace(job, target=Command(words), nproc=None, start=None)
 
 

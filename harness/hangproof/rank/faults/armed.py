@@ -25,6 +25,5 @@ class ArmedFaults:
     pid: int = field(default_factory=os.getpid)  # a forked child inherits these, but is not the rank
     counts: Counter[str] = field(default_factory=Counter)  # of the points that it has passed
     raised: list[BaseException] = field(default_factory=list)  # injected, and not yet seen to be caught
-    unawaited: list[object] = field(
-        default_factory=list
-    )  # dropping the Work of a send or recv would cancel it
+    # Kept, as dropping the Work of a send or recv would cancel it.
+    unawaited: list[object] = field(default_factory=list)
