@@ -2,6 +2,7 @@
 
 import pytest
 
+from hangproof_repros import catalogue
 from hangproof_repros import test_without_hangproof as alone
 from hangproof_repros.catalogue import REPORTS, SCENARIOS
 from support import ONE_NODE, by_torchrun
@@ -29,3 +30,26 @@ def test_the_bug_ends_well_with_wrong_numbers(torchrun, scenario, tmp_path):
 @pytest.mark.parametrize("scenario", REPORTS, ids=lambda s: s.name)
 def test_the_fix_ends(torchrun, scenario, tmp_path):
     alone.test_the_fix_ends(torchrun, scenario, tmp_path)
+
+
+LOSES_THE_RACE = """
+import atexit, sys, time, torch, torch.distributed as dist
+
+@atexit.register
+def last_call():
+    dist.all_reduce(torch.ones(4), async_op=True)
+    end = time.monotonic() + 0.5
+    while time.monotonic() < end:  # gloo's thread now waits for the GIL, to free the tensor
+        pass
+
+dist.init_process_group("gloo")
+sys.setswitchinterval(1000)
+dist.barrier()
+"""
+
+
+def test_torchs_race_at_exit_is_not_taken_for_a_fix_that_failed(tmp_path, monkeypatch):
+    (tmp_path / "race.py").write_text(LOSES_THE_RACE)
+    monkeypatch.setattr(catalogue, "SCRIPTS", tmp_path)
+    with alone.torchrun(alone.TORCHRUN, catalogue.Scenario("race", None), tmp_path, "--fixed") as launcher:
+        assert launcher.wait() == 0

@@ -15,14 +15,27 @@ from hangproof_repros.catalogue import REPORTS, SCENARIOS
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 STILL_SECONDS = 3
-# Loaded into torchrun and its workers: it only makes importing hangproof impossible, and shows stacks.
+# Loaded into torchrun and its workers. It makes importing hangproof impossible, and shows stacks. It also keeps
+# a race in torch 2.13 out of the results: a gloo thread that wants the GIL while Python exits aborts the process.
 SITECUSTOMIZE = """
-import faulthandler, os, signal, sys
+import atexit, contextlib, faulthandler, glob, os, signal, sys, time
 set_handler = signal.signal  # Lightning resets every handler after `fit`
 signal.signal = lambda number, handler: number == signal.SIGUSR2 or set_handler(number, handler)
 sys.modules["hangproof"] = sys.modules["hangproof_repros"] = None
 if "RANK" in os.environ:
     faulthandler.register(signal.SIGUSR2, os.open(f"stack-{os.getpid()}", os.O_WRONLY | os.O_CREAT))
+
+def gloo_is_at_work():
+    for path in glob.glob("/proc/self/task/*/stat"):
+        with contextlib.suppress(OSError), open(path) as file:
+            name, _, state = file.read().rpartition(") ")
+            if name.endswith("(pt_gloo_runloop") and not state.startswith("S"):
+                return True
+
+@atexit.register
+def wait_for_gloo():
+    while gloo_is_at_work() or gloo_is_at_work():  # twice, as the first look may hand a sleeper the GIL
+        time.sleep(0.001)
 """
 RIGHT_NUMBERS = {
     "swapped_reductions": lambda nproc: {"loss": 0.25 * nproc, "count": 64 * nproc},
