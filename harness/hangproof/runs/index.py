@@ -46,6 +46,10 @@ class LedgerIndex:
         if changed:
             self._regroup()
 
+    def has_final_identities(self, count: int | None) -> bool:
+        """Whether this many ledgers have said all that they will about their processes."""
+        return len(self._final) == count
+
     def stored_status(self, identity: RankIdentity) -> ProcessStatus:
         """A rank's status as its own supervisor last saved it."""
         return self.nodes[identity.folder].statuses.get(identity.name, ProcessStatus(records=0))

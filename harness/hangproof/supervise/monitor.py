@@ -54,6 +54,8 @@ class Monitor:
     @property
     def current(self) -> Attempt | None:
         """The attempt that matters now."""
+        if len(self.attempts) == 1:  # the usual case, and this is asked several times in each poll
+            return self.attempts[0]
         running = [attempt for attempt in self.attempts if attempt.history.is_running]
         # A rank may keep a helper with a group of its own, such as an inference server, idle beside it.
         waiting = [attempt for attempt in running if any(attempt.history.open_waits())]
@@ -78,7 +80,8 @@ class Monitor:
     def refresh(self) -> None:
         """Read what is new, here and on the other nodes, and tell them of it."""
         now = self._clock()
-        if not self._is_frozen:
+        has_every_ledger = not self._job.is_watched and self.index.has_final_identities(self._job.nproc)
+        if not (self._is_frozen or has_every_ledger):
             self.index.discover(self._folder, lambda rank: self._local.status(rank).gone)
         spans_nodes = self.spans_nodes()
         is_due = now - self._saved_at >= (_EXCHANGE_SECONDS if spans_nodes else _SAVE_SECONDS)
@@ -94,7 +97,7 @@ class Monitor:
             return
         if any(peer.stack_dumps > self.state.stack_dumps for peer in self.peers.states.values()):
             self.take_stacks(children=True)
-        elif is_due:
+        elif is_due and self._job.is_watched:  # other nodes may be looking for this one
             self.save()
         self._forget_an_old_attempt()
 
