@@ -1,15 +1,19 @@
 """A job with real ledgers but no processes, on a clock that moves only while the supervisor sleeps."""
 
+import signal
+from pathlib import Path
+
 from hangproof.launch.launcher import Launcher
 from hangproof.launch.processes import Life
 from hangproof.ledger import exits, records
 from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame
-from hangproof.model.history import ThreadStack
+from hangproof.model.history import ThreadCheck, ThreadStack
 from hangproof.model.job import Command, Job, Limits, Script
 from hangproof.model.operations import Group, Operation
 from hangproof.runs.folder import RunFolder
 from hangproof.session.live import Session
+from hangproof.supervise.activity import Work
 from hangproof.supervise.inspector import Inspector
 
 FILE = "/nowhere/job.py"
@@ -21,17 +25,18 @@ class Rank:
 
     def __init__(self, folder, rank, world_size, pid, **header):
         self.rank, self.pid, self.exit_code = rank, pid, None
-        self.line, self.is_busy = 0, False
+        self.line, self.is_busy, self.has_an_active_thread = 0, False, False
         header = {"rank": rank, "world_size": world_size, "pid": pid, "host": exits.host(), **header}
         self._ledger = Writer(str(folder.ledgers / f"rank-{rank}-{pid}-0000"), header)
         self._group, self._seq, self._open = Group("0", tuple(range(world_size)), 1, "gloo"), 0, 0
+        Path(exits.path(str(folder.ledgers), pid)).touch()
         if header.get("stage") != "expected":
             self._ledger.define("formed", backends=["gloo"])
 
-    def enter(self, op, line):
+    def enter(self, op, line, peer=-1):
         ledger, self.line = self._ledger, line
         site = ledger.define("site", stack=[Frame(FILE, line, "main")], label="", origin=())
-        operation = ledger.define("operation", **Operation(op, self._group, "float32", 4)._asdict())
+        operation = ledger.define("operation", **Operation(op, self._group, "float32", 4, "", peer)._asdict())
         self._open = ledger.write(records.CALLED, 0, site, operation, self._seq, 4)
         self._seq += 1
         ledger.write(records.ACCEPTED, index=self._open)
@@ -49,9 +54,9 @@ class Rank:
 class ScriptedJob(Launcher, Inspector):
     """Stands in for the launcher and for the system. `at(seconds, action)` says what happens when."""
 
-    def __init__(self, home, watched, timeout=None, stall=60, report_only=False):
+    def __init__(self, home, watched, timeout=None, stall=60, **options):
         target, nproc = (Command(("launcher",)), None) if watched else (Script("job.py"), 2)
-        job = Job(target, nproc, limits=Limits(timeout, stall), report_only=report_only, cwd=home)
+        job = Job(target, nproc, limits=Limits(timeout, stall), cwd=home, **options)
         super().__init__(job, RunFolder.create(None, home), echo=False)
         self.now, self.ranks, self.folder = 0.0, [], self._folder
         self.signals = []  # that the supervisor has received
@@ -102,6 +107,12 @@ class ScriptedJob(Launcher, Inspector):
     def send(self, number, to_group):
         self.sent.append((self.now, number))
 
+    def kill(self, pids):
+        self.sent.append((self.now, signal.SIGKILL))
+        for rank in self.ranks:
+            if rank.pid in pids:
+                rank.exit(-signal.SIGKILL)
+
     def close(self):
         self.closed_at = self.now
         for rank in self.ranks:
@@ -126,12 +137,19 @@ class ScriptedJob(Launcher, Inspector):
     def has_descendants(self, pid):
         return False
 
-    def stacks(self, pids, children, root=0):
+    def stacks(self, pids, children, root=0, is_last=False):
         lines = {rank.pid: rank.line for rank in self.ranks}
         return {pid: [ThreadStack((Frame(FILE, lines.get(pid, 1), "main"),))] for pid in pids}
 
-    def busy(self, pids, now):
-        return {rank.pid for rank in self.ranks if rank.is_busy and rank.pid in pids}
+    def work(self, waiting, now):
+        return {rank.pid: Work(rank.is_busy) for rank in self.ranks if rank.pid in waiting}
+
+    def check_threads(self, pids):
+        return {
+            rank.pid: ThreadCheck(rank._ledger.length, (0, -1) if rank.has_an_active_thread else (0,))
+            for rank in self.ranks
+            if rank.pid in pids
+        }
 
     def is_suspended(self, pids, may_all_be_stopped):
         return self.is_stopped and may_all_be_stopped

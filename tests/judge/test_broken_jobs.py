@@ -276,16 +276,12 @@ dist.barrier()
 """, "unmatched-message", [0]),
     case("cycle that a thread might still end", """
 import threading
-threading.Thread(target=threading.Event().wait, daemon=True).start()
+def listen():
+    time.sleep(999)
+    dist.recv(x, 1 - rank)
+threading.Thread(target=listen, daemon=True).start()
 dist.send(x, 1 - rank)  # here
 """, "unmatched-message", [0, 1]),
-    case("spinning behind a queued call, as on NCCL", """
-if rank == 0:
-    work = dist.all_reduce(x, async_op=True)
-    sum(iter(int, 1))
-import threading
-threading.Event().wait()  # here
-""", "stalled-rank", [1]),
     case("swapped reductions", """
 def loss():
     dist.all_reduce(x)  # here

@@ -228,7 +228,7 @@ def test_passes(run_job, body):
     [
         "while time.monotonic() < end:\n        sum(range(1000))",
         "subprocess.run([sys.executable, '-c', f'import time\\nwhile time.monotonic() < {end}: pass'])",
-        "while time.monotonic() < end:\n        print('.')\n        time.sleep(0.1)",
+        "for shard in range(35):\n        print(shard)\n        time.sleep(0.1)",
     ],
     ids=["cpu", "child's cpu", "output"],
 )

@@ -8,7 +8,7 @@ from hangproof.cli.options import Commands, add_backend, add_faults, add_html, a
 from hangproof.cli.output import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
-from hangproof.model.job import DEFAULT_STALL, Command, Job, Limits
+from hangproof.model.job import DEFAULT_STALL, WATCH_GRACE, Command, Job, Limits
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.session import live
 
@@ -52,6 +52,7 @@ def watch(options: argparse.Namespace) -> int:
         options.backend,
         limits=Limits(options.timeout, options.stall),
         report_only=options.report_only,
+        grace=WATCH_GRACE,
         faults=parse_all(options.faults),
     )
     result = live.run(job, options.out, echo=None, announce=announce, forward_signals=True, html=options.html)

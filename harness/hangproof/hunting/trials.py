@@ -13,7 +13,7 @@ from pathlib import Path
 from hangproof.launch.environment import HASH_SEEDS
 from hangproof.model import faults
 from hangproof.model.job import Job, Limits
-from hangproof.rank.watched import OVERLAY
+from hangproof.rank.variables import OVERLAY
 from hangproof.session import live
 from hangproof.session.result import Result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hangproof.model.frames import Frame, Stack, frame_at
+from hangproof.model.frames import Frame, Stack, frame_at, without_own_frames
 
 _THREAD = re.compile(r"(Current thread|Thread|Stack)\b.*\(most recent call first\):")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
@@ -20,12 +20,7 @@ def parse_dump(text: str) -> list[Stack]:
         elif threads and (frame := _FRAME.fullmatch(line)):
             number = int(frame[2]) if frame[2].isdigit() else 0
             threads[-1].append(frame_at(_unescape(frame[1]), number, _unescape(frame[3])))
-    return [_without_launcher(frames[::-1]) for frames in reversed(threads)]
-
-
-def _without_launcher(frames: list[Frame]) -> Stack:
-    start = next((i for i, f in enumerate(frames) if f.library not in ("hangproof", "generated")), 0)
-    return tuple(frame for frame in frames[start:] if frame.library != "hangproof")
+    return [without_own_frames(frames[::-1]) for frames in reversed(threads)]
 
 
 def _unescape(text: str) -> str:

@@ -45,6 +45,7 @@ def decide(attempts: Sequence[History], ending: Ending, backend: str | None, los
 
 def judge(history: History, ending: Ending, backend: str | None = None, lost_a_node: bool = False) -> Judged:
     """Judge one attempt, as it stood before its launcher stopped it."""
+    ending = next((log.ended_for for log in history.ranks.values() if log.ended_for), ending)
     history, ending = shutdown.state_before(history, ending, lost_a_node)
     # Nodes that could not see each other may have been in a provable hang when they were stopped.
     if ending.reason in ("signal", "proof") and is_provable(history):
@@ -80,4 +81,4 @@ def _final(judged: list[Judged], ending: Ending) -> Judged:
 def _command_failed(status: int, of_ranks: Finding) -> Finding:
     evidence = causes.Killed(None, -status) if status < 0 else causes.ExitedWithStatus(None, status)
     found = Finding(Outcome.CRASH, evidence, certain=True)
-    return found.with_notes(notes.RanksResult(of_ranks.evidence), *of_ranks.notes)
+    return found.with_notes(notes.AlsoFound(of_ranks.evidence), *of_ranks.notes)

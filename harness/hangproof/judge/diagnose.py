@@ -100,6 +100,7 @@ def _failed_or_stuck(history: History, ending: Ending) -> Finding | None:
         or _oversized_send(history, ending)
         or failures.exited_on_signal(history)
         or failures.crash(history, own_fault=True)
+        or failures.lost_node(history)
         or nccl_startup.first_collective(history, ending)
         or watchdog.unexplained(history, overdue)
         or _deadlocked(history, ending)
@@ -124,7 +125,7 @@ def _oversized_send(history: History, ending: Ending) -> Finding | None:
 def _deadlocked(history: History, ending: Ending) -> Finding | None:
     if not history.is_complete:
         return None
-    if ending.reason in ("timeout", "unknown") and not wait_graph.endless_waits(history):
+    if ending.reason in ("waiting", "timeout", "unknown") and not wait_graph.endless_waits(history):
         return None  # the ranks that wait may only be ahead of the others
     if ending.reason == "exited" and not failures.failed_ranks(history, own_fault=False):
         return None
@@ -139,6 +140,8 @@ def _crashed_for_a_peer(history: History) -> Finding | None:
 def _still_running(history: History, ending: Ending) -> Finding | None:
     if ending.reason == "exited":
         return None
+    if ending.reason == "waiting":
+        return stalls.kept_waiting(history, ending)
     if ending.reason == "timeout":
         return stalls.timed_out(history, ending)
     if ending.reason == "unknown":

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import signal
 
+from hangproof import frameworks
+from hangproof.judge import stalls
 from hangproof.judge.places import places_of
 from hangproof.judge.proofs import wait_graph
 from hangproof.model import causes
@@ -41,9 +43,24 @@ def crash(history: History, own_fault: bool) -> Finding | None:
     return Finding(Outcome.CRASH, causes.ExitedWithStatus(ranks, code), True, ranks, places)
 
 
+def lost_node(history: History) -> Finding | None:
+    """A node has gone silent, and ranks elsewhere miss it. Its ledgers only end early, so no line is to blame."""
+    lost = {rank: log.node for rank, log in history.ranks.items() if log.is_on_a_lost_node and log.running}
+    if not lost or wait_graph.endless_waits(history):
+        return None
+    waiting = {rank: call for rank, call in wait_graph.pending_calls(history).items() if rank not in lost}
+    is_disconnected = any(
+        log.failure and frameworks.is_lost_peer(log.failure) for log in history.ranks.values()
+    )
+    if not waiting and not is_disconnected:
+        return None
+    evidence = causes.NodeLost(lost, is_disconnected, stalls.waiters_in(waiting) if waiting else None)
+    return Finding(Outcome.CRASH, evidence, certain=False, culprits=tuple(lost))
+
+
 def exited_on_signal(history: History) -> Finding | None:
     """A rank that handled a signal and then left through `exit` did not finish, whatever its status."""
-    logs = [log for log in history.ranks.values() if log.signals and _left_early(log)]
+    logs = [log for log in history.ranks.values() if log.signals and _left_early(history, log)]
     if not logs:
         return None
     ranks = tuple(log.rank for log in logs)
@@ -51,9 +68,15 @@ def exited_on_signal(history: History) -> Finding | None:
     return Finding(Outcome.INTERRUPTED, causes.Signalled(ranks, logs[0].signals[0]), True, ranks, places)
 
 
-def _left_early(log: RankLog) -> bool:
+def _left_early(history: History, log: RankLog) -> bool:
     if log.failure is None:
         return log.exit_code == 0 and not log.exiting  # through os._exit
+    if log.chose_to_exit and not log.exit_code:  # as in `sys.exit(main())`, unless that cuts something short
+        return any(
+            block.kind == "loop" or (block.kind == "branch" and frame.function != "<module>")
+            for frame in user_frames(log.failure.stack)
+            for block in history.sources.blocks(frame)
+        )
     return log.failure.type in ("SystemExit", "KeyboardInterrupt")
 
 

@@ -10,8 +10,7 @@ from hangproof.judge.blame.finding import finding_of
 from hangproof.model import causes, notes
 from hangproof.model.causes import Cause
 from hangproof.model.findings import Finding
-from hangproof.model.history import History, Position, State
-from hangproof.model.operations import FORMING_OPS
+from hangproof.model.history import Call, History, Position, State
 from hangproof.model.verdict import Outcome
 
 
@@ -21,7 +20,7 @@ def diagnose(history: History, backend: str | None) -> Finding:
     return (
         _reordered(history)
         or deadlocks.abandoned_call(history)
-        or _cut_short(history)
+        or _unanswered(history)
         or _tested_nothing(history, backend)
         or _passed(history)
     )
@@ -38,15 +37,25 @@ def _reordered(history: History) -> Finding | None:
     return finding_of(blame, Position(call.group, call.seq), Outcome.DESYNC, certain=False)
 
 
-def _cut_short(history: History) -> Finding | None:
-    """One rank swallowed an exception and left, and the others swallowed the lost connection."""
-    for log in history.ranks.values():
-        call = log.failed_wait and log.failed_wait.call
-        if call and call.is_collective and (left := history.yet_to_call(call) - {log.rank}):
-            found = divergence.trace(history, call, min(left), dict.fromkeys(left))
-            if found.blame.swallowed:
-                return finding_of(*found, Outcome.DESYNC, certain=False)
+def _unanswered(history: History) -> Finding | None:
+    """A collective that some member never made. Its error was caught, or nobody waited for it."""
+    for call in _first_unanswered_calls(history):
+        left = history.yet_to_call(call) - {call.rank}
+        found = divergence.trace(history, call, min(left), dict.fromkeys(left))
+        # A background thread is cut off wherever it is when its rank exits.
+        if found.blame.swallowed or call.thread == 0:
+            return finding_of(*found, Outcome.DESYNC, certain=not found.blame.swallowed)
     return None
+
+
+def _first_unanswered_calls(history: History) -> Iterator[Call]:
+    """Those of each group. A job that aborts a group, or catches a short timeout, expects its peers to stay away."""
+    for group, next_seq in history.next_seq.items():
+        if group.backend and not history.is_aborted(group):
+            seq = min((next_seq.get(rank, 0) for rank in history.present(group)), default=0)
+            calls = history.calls_at(group, seq).values()
+            if all(call.state != State.TIMED_OUT and call.count != 0 for call in calls):
+                yield from (call for call in calls if history.yet_to_call(call) - {call.rank})
 
 
 def _tested_nothing(history: History, backend: str | None) -> Finding | None:
@@ -68,14 +77,13 @@ def _tested_nothing(history: History, backend: str | None) -> Finding | None:
 def _passed(history: History) -> Finding:
     collectives = max(log.collectives for log in history.ranks.values())
     evidence = causes.Passed(len(history.ranks), tuple(history.backends), collectives)
-    return Finding(Outcome.PASS, evidence, certain=True, notes=tuple(_loose_ends(history)))
+    return Finding(Outcome.PASS, evidence, certain=True, notes=tuple(_worth_knowing(history)))
 
 
-def _loose_ends(history: History) -> Iterator[notes.Note]:
-    for log in history.ranks.values():
-        yield from (notes.HandledSignal(log.rank, number) for number in log.signals)
-        for call in log.calls:
-            is_open = call.state == State.ACCEPTED and call.is_collective and call.op not in FORMING_OPS
-            if is_open and (missing := history.yet_to_call(call)):
-                yield notes.NeverWaitedFor(call, tuple(missing))
-                break
+def _worth_knowing(history: History) -> Iterator[notes.Note]:
+    logs = history.ranks.values()
+    yield from (notes.HandledSignal(log.rank, number) for log in logs for number in log.signals)
+    if killed := tuple(log.rank for log in logs if log.was_killed_when_done):
+        yield notes.KilledWhenDone(killed)
+    if rescued := tuple(log.rank for log in logs if log.was_rescued):
+        yield notes.Rescued(rescued)

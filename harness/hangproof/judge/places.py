@@ -42,9 +42,11 @@ def current_lines(log: RankLog, usual: Container[tuple[str, str]] = ()) -> list[
     waits_in_library = not log.main_stack or bool(log.main_stack[-1].library)
     awaited: list[Frame] = []
     rest: list[Frame] = []
-    for stack, thread in log.stacks[1:]:
-        frame = innermost_user_frame(stack)
+    for entry in log.stacks[1:]:
+        stack, frame = entry.stack, innermost_user_frame(entry.stack)
+        if entry.is_polling and main:  # with the main thread gone, it is what keeps the rank from exiting
+            continue
         if frame and frame != main:  # a forked worker's stack starts with the frames that its parent had
-            is_idle = (frame.file, frame.function) in usual and (thread == "thread" or stack[-1].library)
+            is_idle = (frame.file, frame.function) in usual and (entry.kind == "thread" or stack[-1].library)
             (awaited if waits_in_library and (main is None or not is_idle) else rest).append(frame)
     return [(log.rank, frame) for frame in (*awaited, main, *rest)]

@@ -18,6 +18,8 @@ def state_before(history: History, ending: Ending, lost_a_node: bool) -> tuple[H
 
     `lost_a_node` says that hangproof ended one node's ranks, so that those of the others lost their peers.
     """
+    if ending.status == 0:
+        history = _without_kills_when_done(history)
     logs = history.ranks
     stopped = [log for log in logs.values() if log.stopped_at]
     lost = [
@@ -31,6 +33,29 @@ def state_before(history: History, ending: Ending, lost_a_node: bool) -> tuple[H
         if stopped and ending.reason == "exited" and not others_failed:
             ending = Ending("signal", signal=signal.SIGTERM, status=ending.status)
     return replace(history, ranks={**logs, **changed}), ending
+
+
+def _without_kills_when_done(history: History) -> History:
+    """Ray, for one, kills its workers when it has their results. A shell that hides a real kill reports success too.
+
+    So a rank counts as done only if it had destroyed its group, or if all were killed and none was missed.
+    """
+    logs = history.ranks.values()
+    killed = [log for log in logs if _was_killed(log)]
+    if not killed or wait_graph.pending_calls(history) or any(log.waits or log.failed_wait for log in logs):
+        return history
+    done = {
+        log.rank: replace(log, exit_code=0, exiting=True, signals=(), was_killed_when_done=True)
+        for log in killed
+        if log.has_destroyed_default_group or len(killed) == len(logs) > 1
+    }
+    return replace(history, ranks={**history.ranks, **done})
+
+
+def _was_killed(log: RankLog) -> bool:
+    """From outside: a segfault or an abort leaves a stack."""
+    is_signalled = (log.vanished and not log.stacks) or -(log.exit_code or 0) in exits.STOPS
+    return is_signalled and bool(log.formed) and not (log.failure or log.firings or log.stopped_at)
 
 
 def _before_stop(log: RankLog) -> RankLog:

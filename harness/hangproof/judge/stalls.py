@@ -10,7 +10,7 @@ from hangproof.judge.proofs import wait_graph
 from hangproof.model import causes
 from hangproof.model.causes import Cause, Waiters
 from hangproof.model.ending import Ending
-from hangproof.model.findings import Finding
+from hangproof.model.findings import Finding, Place
 from hangproof.model.frames import innermost_user_frame
 from hangproof.model.history import Call, History, RankLog, State
 from hangproof.model.operations import STORE_WAIT
@@ -37,15 +37,28 @@ def diagnose(history: History, ending: Ending) -> Finding:
 
 def timed_out(history: History, ending: Ending) -> Finding:
     """The job reached its time limit. Name the ranks that the others were waiting for, if any."""
+    waiters, late, places = _awaited_ranks(history)
+    evidence = causes.TimeLimit(ending.seconds, waiters if late else None, late)
+    return Finding(Outcome.TIMEOUT, evidence, certain=False, culprits=late, places=places)
+
+
+def kept_waiting(history: History, ending: Ending) -> Finding:
+    """Ranks have waited long in one call, while the job as a whole still moves."""
+    waiters, late, places = _awaited_ranks(history)
+    evidence = causes.KeptWaiting(ending.seconds, waiters, late)
+    return Finding(Outcome.HANG, evidence, certain=False, culprits=late, places=places)
+
+
+def _awaited_ranks(history: History) -> tuple[Waiters | None, tuple[int, ...], tuple[Place, ...]]:
+    """The ranks that wait, those that they wait for, and where the latter are."""
     pending = wait_graph.pending_calls(history)
     missing = {rank: wait_graph.missing_ranks(history, call) for rank, call in pending.items()}
     waiting = {rank: call for rank, call in pending.items() if missing[rank]}
     late = {peer for ranks in missing.values() for peer in ranks} - waiting.keys()
     logs = sorted(history.ranks.values(), key=lambda log: log.rank not in late)
     lines = [line for log in logs if not log.gone for line in current_lines(log)]
-    evidence = causes.TimeLimit(ending.seconds, waiters_in(waiting) if late else None, tuple(sorted(late)))
-    places = places_of(lines or lines_outside_ranks(history))
-    return Finding(Outcome.TIMEOUT, evidence, certain=False, culprits=evidence.late, places=places)
+    waiters = waiters_in(waiting) if waiting else None
+    return waiters, tuple(sorted(late)), places_of(lines or lines_outside_ranks(history))
 
 
 def held_up_by(history: History, ranks: list[int], pending: Mapping[int, Call], ending: Ending) -> Finding:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from hangproof.model import faults
 from hangproof.model.errors import UsageError
 from hangproof.model.job import Job
-from hangproof.rank import watched
+from hangproof.rank import variables, watched
 
 BACKEND = "HANGPROOF_BACKEND"
 HASH_SEEDS = "HANGPROOF_HASH_SEEDS"
@@ -20,7 +20,7 @@ LOOPBACK = "127.0.0.1"
 _READ_NATIVELY = tuple(
     "LD_ PYTHON MALLOC_ GLIBC_ LANG LC_ TZ OMP_ GOMP_ KMP_ MKL OPENBLAS_ GOTO_ NPY_ DNNL_ ONEDNN_ ATEN_ "
     f"TORCH PYTORCH C10_ CAFFE2_ GLOG_ KINETO_ CUDA_ CUBLAS_ CUDNN_ NVIDIA_ HIP_ ROCR_ FSSPEC_ "
-    f"{HASH_SEEDS} {watched.OVERLAY}".split()
+    f"{HASH_SEEDS} {variables.OVERLAY}".split()
 )
 
 
@@ -42,7 +42,7 @@ def for_watch(own: Mapping[str, str], job: Job, ledgers: str, mark: str) -> dict
     return {
         **own,
         **_asked_for(job),
-        watched.VARIABLE: ledgers,
+        variables.WATCH: ledgers,
         MARK: mark,
         "PYTHONPATH": path,
     }
@@ -54,7 +54,7 @@ def _asked_for(job: Job) -> dict[str, str]:
 
 
 def for_rank(job: Job, rank: int, port: int, run_id: str, error_file: str) -> dict[str, str]:
-    env = outside_any_watch(job.env) | _asked_for(job) | {watched.VARIABLE: watched.STACKS_ONLY}
+    env = outside_any_watch(job.env) | _asked_for(job) | {variables.WATCH: variables.STACKS_ONLY}
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if job.nproc != 1:
         env.setdefault("OMP_NUM_THREADS", "1")

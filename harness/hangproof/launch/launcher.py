@@ -60,18 +60,29 @@ class Launcher(abc.ABC):
             server.receive()
         self._note_exits()
 
+    def kill(self, pids: Sequence[int]) -> None:
+        self._freeze(pids)
+        for pid in pids:
+            send(pid, signal.SIGKILL)
+
+    def wind_down(self, ranks: Sequence[int]) -> None:  # noqa: B027  Our own ranks have no launcher to ask.
+        """Before `close`: let whatever started the ranks with these pids clean up after itself."""
+
     def close(self) -> None:
         """Leave no process."""
         try:
             if self._servers:
-                # All stop before any dies, or the last to be killed reports the others' deaths.
-                for pid in self._live_pids():
-                    send(pid, signal.SIGSTOP)
+                self._freeze(self._live_pids())
                 self.survivors = pool.kill_jobs_and_release(self._servers, self._note_exits)
         finally:
             self._servers = []
             self._output.finish()
             self._lease.give_back()
+
+    def _freeze(self, pids: Iterable[int]) -> None:
+        """All stop before any dies, or the last to be killed reports the others' deaths."""
+        for pid in pids:
+            send(pid, signal.SIGSTOP)
 
     @contextlib.contextmanager
     def _streams(self, rank: int | None) -> Iterator[list[int]]:

@@ -3,18 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import psutil
 
 _MAX_ANCESTORS = 64  # the table is not read at one instant, so it could have a loop
+_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class Life(NamedTuple):
     started: int  # tells a process from a later one with its pid
     exit_code: int | None  # once it has ended, until its parent reaps it
+
+
+class Usage(NamedTuple):
+    cpu: float = 0.0  # seconds
+    children_cpu: float = 0.0
+    read: float = 0  # bytes
+    written: float = 0
+    writes: float = 0  # calls
+    wakeups: float = 0
+
+    @property
+    def has_io(self) -> bool:
+        return self.read + self.written > 0
+
+    def since(self, earlier: Usage) -> Usage:
+        return Usage(*(max(now - then, 0) for now, then in zip(self, earlier, strict=True)))
+
+    @staticmethod
+    def sum(parts: Iterable[Usage]) -> Usage:
+        return Usage(*map(math.fsum, zip(*parts, strict=True)))
 
 
 def life_of(pid: int) -> Life | None:
@@ -28,6 +50,18 @@ def life_of(pid: int) -> Life | None:
         return None
 
 
+def is_alive(pid: int) -> bool:
+    life = life_of(pid)
+    return life is not None and life.exit_code is None
+
+
+def parent_of(pid: int) -> int | None:
+    try:
+        return psutil.Process(pid).ppid()
+    except psutil.Error:
+        return None
+
+
 def catches(pid: int, number: int) -> bool:
     """Whether the process has a handler for this signal."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as lines:
@@ -36,13 +70,15 @@ def catches(pid: int, number: int) -> bool:
     return False
 
 
-def open_file(pid: int, suffix: str) -> str | None:
-    """A path, through /proc, to a file that the process has open. The file need not have a name."""
-    for name in sorted(os.listdir(f"/proc/{pid}/fd"), key=int):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/{pid}/fd/{name}").removesuffix(" (deleted)").endswith(suffix):
-                return f"/proc/{pid}/fd/{name}"
-    return None
+def open_files(pid: int) -> dict[str, str]:
+    """A path, through /proc, to each file that the process has open, by its name. It need no longer have that."""
+    files: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        for number in sorted(os.listdir(f"/proc/{pid}/fd"), key=int):
+            with contextlib.suppress(OSError):
+                path = f"/proc/{pid}/fd/{number}"
+                files.setdefault(os.readlink(path).removesuffix(" (deleted)"), path)
+    return files
 
 
 def state_of(pid: int) -> str:
@@ -68,16 +104,34 @@ def environment_of(pid: int) -> dict[str, str]:
         return {}
 
 
-def usage_of(pids: Collection[int]) -> tuple[float, int]:
-    """The CPU seconds of these processes and the children that they have reaped, and their bytes of I/O."""
-    seconds, moved = 0.0, 0
-    for pid in pids:
-        with contextlib.suppress(psutil.Error, AttributeError):  # a kernel may be built without I/O counters
-            process = psutil.Process(pid)
-            seconds += sum(process.cpu_times()[:4])
-            io = process.io_counters()
-            moved += io.read_chars + io.write_chars
-    return seconds, moved
+def usage_of(pid: int) -> Usage:
+    """Of a whole process, with its threads that have ended, and the children that it has reaped."""
+    return _usage_in(f"/proc/{pid}")
+
+
+def usage_by_thread(pid: int) -> dict[int, Usage]:
+    return {n: _usage_in(f"/proc/{pid}/task/{n}")._replace(children_cpu=0.0) for n in threads_of(pid)}
+
+
+def threads_of(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return []
+
+
+def _usage_in(folder: str) -> Usage:
+    """psutil has no I/O for a thread. A kernel may be built without those counters, or the scheduler's."""
+    ticks = [int(field) / _TICKS for field in _text_of(f"{folder}/stat").rpartition(b")")[2].split()[11:15]]
+    io = [int(field) for field in _text_of(f"{folder}/io").split()[1:8:2]] or [0] * 4
+    turns = _text_of(f"{folder}/schedstat").split()[2:3]
+    return Usage(sum(ticks[:2]), sum(ticks[2:]), io[0], io[1], io[3], sum(map(int, turns)))
+
+
+def _text_of(path: str) -> bytes:
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.read(4096)
+    return b""
 
 
 def descendants(pid: int) -> list[int]:

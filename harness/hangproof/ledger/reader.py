@@ -12,10 +12,12 @@ from hangproof.ledger.ring import Record
 from hangproof.model.frames import Frame
 from hangproof.model.history import Call, CallSite, Firing, History, Placement, RankLog, State, Wait
 from hangproof.model.job import STOP_SIGNALS
-from hangproof.model.operations import UNKNOWN, Operation, Raised
+from hangproof.model.operations import STORE_WAIT, UNKNOWN, Operation, Raised
 
 _OPEN_CALLS = 4096  # calls that may still be waited for
 _NO_PROGRESS = bytes(range(records.CAUGHT, 256))  # a loop that only retries gets nowhere
+_ADVANCES = (records.FORWARD, records.STEP, records.EPOCH, records.LOADER, records.EXITING)
+_DELETED = "its record was lost, as the run folder was deleted"
 _DAMAGED = "the ledger is damaged"
 
 
@@ -64,10 +66,15 @@ class Reader:
                     break
                 self.gap = self.gap or _DAMAGED
             self.position = last if last >= first else self.position
-            log.progress += len(ring.kinds(ring.up_to(data, last)).translate(None, _NO_PROGRESS))
+            kinds = ring.kinds(ring.up_to(data, last))
+            log.progress += len(kinds.translate(None, _NO_PROGRESS))
+            if moves := len(kinds.rstrip(_NO_PROGRESS)):
+                log.moved_at = first + moves - 1
             if len(self._calls) > 2 * _OPEN_CALLS:
                 self._calls = dict(list(self._calls.items())[-_OPEN_CALLS:])
         log.formed, log.aborted_at = self.formed, self._aborted_at
+        if self.gap == _DELETED:
+            log.waits.clear()  # they would never be seen to end
         gave_up = os.path.exists(self.stem + records.GAVE_UP)
         log.gap = self.gap or ("recording stopped (the disk may be full)" if gave_up else "")
         handled = self._tail(records.SIGNALS, self._signals_read)
@@ -127,6 +134,12 @@ class Reader:
                     )  # fmt: skip
                     log.forwards = log.loaders = 0
                     add(made)
+                    if operation.op == STORE_WAIT:
+                        pass  # polling a store gets a rank nowhere
+                    elif thread:
+                        log.thread_calls[thread] += 1
+                    else:
+                        log.advances += 1
                 elif (call := calls.get(index)) is None:
                     self._apply(record, None, history, log)
                 elif kind == ACCEPTED:
@@ -152,12 +165,15 @@ class Reader:
         """Apply one of the rarer kinds of record. `call` is the one that its index names, if any."""
         _, kind, thread, site, detail, index, count, time, _ = record
         sites, exceptions = self._sites, self._exceptions
+        log.advances += kind in _ADVANCES
         if records.REJECTED <= kind <= records.WAIT_FAILED:
             ended = log.waits.pop(thread, None)
             if call:
                 call.state, log.failed_wait = State.FAILED, ended or log.failed_wait
                 if kind == records.REJECTED:
                     history.withdraw(call)
+                elif ended and not ended.is_blocking and (not time or time - call.time >= ended.timeout):
+                    call.state = State.TIMED_OUT  # early ledgers have no time here
         elif kind == records.DROPPED and call:
             call.state = State.DROPPED
         elif kind == records.FORWARD:
@@ -170,8 +186,8 @@ class Reader:
             self._epoch = count
         elif kind == records.HANDLING:
             self._handling[thread] = exceptions[detail]._replace(time=time)
-        elif kind == records.FAILED:
-            log.failure = log.failure or exceptions[detail]._replace(time=time)
+        elif kind == records.FAILED and log.failure is None:
+            log.failure, log.chose_to_exit = exceptions[detail]._replace(time=time), bool(index)
         elif kind == records.CAUGHT:
             log.caught.append(exceptions[detail]._replace(time=time))
         elif kind == records.UNWINDING:
@@ -198,9 +214,20 @@ class Reader:
             log.starting = call
         elif kind == records.LEFT:
             log.destroyed.add(self._operations[detail].group)
+        elif kind == records.DESTROYED:
+            log.has_destroyed_default_group = True
+        elif kind == records.RESCUED:
+            log.was_rescued = True
+        elif kind == records.ABORTED:
+            log.aborted.add(self._operations[detail].group)
+            history.aborted |= log.aborted
 
     def _tail(self, suffix: str, offset: int) -> bytes:
         try:
             return plain_files.read(self.stem + suffix, 2 * records.MAX_DEFINITION_BYTES, offset)
+        except FileNotFoundError:
+            if suffix == records.DEFINITIONS:
+                self.gap = _DELETED
+            return b""
         except OSError:
             return b""

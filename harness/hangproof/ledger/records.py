@@ -24,15 +24,17 @@ GAVE_UP = ".gave-up"  # the signals file, renamed when recording stops: that nee
 CALLED = 1  # detail: operation. index: sequence number or tag. count: elements
 ACCEPTED = 2  # index: the number of the CALLED record, as in the five below
 REJECTED = 3
-WAITING = 4  # detail: other threads. count: timeout in milliseconds. site: 0 if that of the call
+WAITING = (
+    4  # detail: other threads and callbacks. count: timeout in milliseconds. site: 0 if that of the call
+)
 RETURNED = 5
-WAIT_FAILED = 6
+WAIT_FAILED = 6  # detail: 1, so that it has a time
 DROPPED = 7
 FORWARD = 8
 STEP = 9  # count: optimizer steps so far
 EPOCH = 10  # count: the epoch that starts
 HANDLING = 11  # detail: the exception in flight during the thread's next call
-FAILED = 12  # detail: the exception that ended the user's code
+FAILED = 12  # detail: the exception that ended the user's code. index: 1 for a `sys.exit` outside any signal handler
 EXITING = 13
 NEXT_SEQUENCE = (
     14  # detail: an operation. index: its group's next sequence number. Repeated, as the ring wraps
@@ -55,6 +57,10 @@ PLACED = 24  # detail: the device on which the call connects its group
 STARTED = 25  # the device has reached the rank's first collective, which is taking long
 FINISHED = 26  # that collective has ended
 LEFT = 27  # detail: an operation, of a group that is being destroyed
+# On any backend.
+DESTROYED = 28  # the default group
+ABORTED = 29  # detail: an operation, of the group
+RESCUED = 30  # from the deadlock that startup/teardown.py prevents
 
 
 def decode_stack(frames: list[list[Any]]) -> Stack:

@@ -21,14 +21,17 @@ _pack = RECORD.pack_into
 class Writer:
     """Records go straight to a shared mapping, so SIGKILL loses none of them."""
 
-    def __init__(self, stem: str, header: dict[str, Any]) -> None:
+    def __init__(self, stem: str, header: dict[str, Any], written: int = 0, defined: int = 0) -> None:
+        """To write on in an existing ledger, give its numbers of records and of definitions."""
         self.stem = stem
-        self._written = 0
-        self._reserved = 0
-        self._definition_ids = itertools.count(1)
+        self._written = written
+        self._reserved = written - written % _CHUNK
+        self._definition_ids = itertools.count(defined + 1)
         self._definition_bytes = 0
         self._definitions = os.open(stem + records.DEFINITIONS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._fd = os.open(stem + records.RECORDS, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        self._fd = os.open(
+            stem + records.RECORDS, os.O_RDWR | (0 if defined else os.O_CREAT | os.O_EXCL), 0o666
+        )
         os.ftruncate(self._fd, CAPACITY * _SIZE)
         self._ring = mmap.mmap(self._fd, CAPACITY * _SIZE)
         self.define("process", **header)

@@ -200,7 +200,25 @@ class TimeLimit:
     late: Ranks
 
 
+@dataclass(frozen=True)
+class KeptWaiting:
+    """Ranks wait long for others, which are not idle."""
+
+    cause = Cause.STALLED_RANK
+    seconds: float
+    waiters: Waiters | None  # None if the wait has just ended
+    late: Ranks  # empty if they wait for each other
+
+
 # Ranks that failed or were stopped.
+
+
+@dataclass(frozen=True)
+class NodeLost:
+    cause = Cause.KILLED
+    ranks: RankNodes
+    is_disconnected: bool  # its peers saw their connections close
+    waiters: Waiters | None
 
 
 @dataclass(frozen=True)
@@ -306,6 +324,17 @@ class NoEnding:
 
 
 @dataclass(frozen=True)
+class RecordLost:
+    cause = Cause.MISSING_RECORD
+
+
+@dataclass(frozen=True)
+class OwnFailure:
+    cause = Cause.MISSING_RECORD
+    error: str
+
+
+@dataclass(frozen=True)
 class IncompleteLedgers:
     cause = Cause.MISSING_RECORD
     ranks: Ranks
@@ -354,10 +383,10 @@ class Passed:
 Evidence = (
     Diverged | OversizedSend | UnansweredP2P | P2PCycle | DroppedHandle | QueuedBehindP2P
     | HeldUp | HeldUpByException | CommandStalled | CollectiveStalled | FirstCollectiveStalled
-    | WatchdogTimeout | RendezvousStalled | TimeLimit
-    | UncaughtException | Killed | ExitedWithStatus | Signalled | SharedDevice
+    | WatchdogTimeout | RendezvousStalled | TimeLimit | KeptWaiting
+    | NodeLost | UncaughtException | Killed | ExitedWithStatus | Signalled | SharedDevice
     | BrokenByFault | FaultNeverFired
     | NeverReached | DumpsAgreeOnWait | DumpsAgree
-    | NoEnding | IncompleteLedgers | UnreadableLedgers | UnrecordedRanks
+    | NoEnding | RecordLost | OwnFailure | IncompleteLedgers | UnreadableLedgers | UnrecordedRanks
     | NoProcessGroup | GroupsOfOne | WrongBackend | Passed
 )  # fmt: skip

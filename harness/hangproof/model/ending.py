@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-Reason = Literal["unknown", "exited", "signal", "timeout", "stall", "proof"]  # the least telling first
+# The least telling first. "waiting", a long wait beside a rank that works, is reported but ends nothing.
+Reason = Literal["unknown", "exited", "signal", "waiting", "timeout", "stall", "proof"]
 
 
 class Ending(NamedTuple):

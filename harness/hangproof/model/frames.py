@@ -44,6 +44,12 @@ def innermost_user_frame(stack: Stack) -> Frame | None:
     return next((frame for frame in reversed(stack) if not frame.library), None)
 
 
+def without_own_frames(frames: list[Frame]) -> Stack:
+    """A live stack without hangproof's frames, and those of the `python -c` that started it."""
+    start = next((i for i, f in enumerate(frames) if f.library not in ("hangproof", "generated")), 0)
+    return tuple(frame for frame in frames[start:] if frame.library != "hangproof")
+
+
 def frame_at(file: str, line: int | None, function: str) -> Frame:
     """A frame of a file on this machine."""
     return Frame(file, line or 0, function, _library_of(file))

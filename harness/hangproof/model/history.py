@@ -5,13 +5,14 @@ Each rank numbers its collectives on each group, from 0. Calls with one sequence
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from hangproof.model.ending import Ending
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, STORE_WAIT, UNKNOWN, Group, Operation, Raised
 from hangproof.model.source import Sources
@@ -52,6 +53,7 @@ class State(IntEnum):
     DONE = 2  # a wait for it returned
     FAILED = 3  # a wait for it raised
     DROPPED = 4  # its handle was freed and never waited for
+    TIMED_OUT = 5  # a wait for it raised at a timeout that the job may rely on
 
 
 @dataclass(slots=True, eq=False)
@@ -96,7 +98,7 @@ class Wait(NamedTuple):
     call: Call
     site: CallSite
     timeout: float  # seconds until it raises by itself
-    other_threads: int = 0  # threads of the rank that might still make a call
+    other_threads: int = 0  # the rank's other threads and pending callbacks, whatever they are for
 
     @property
     def is_blocking(self) -> bool:
@@ -135,7 +137,24 @@ class Placement(NamedTuple):
 
 class ThreadStack(NamedTuple):
     stack: Stack
-    thread: str = "main"  # "main", "thread", or "child" for the main thread of a child process
+    # "main", "thread", or "child" for the main thread of a child process. The last two may follow "polling ".
+    thread: str = "main"
+
+    @property
+    def kind(self) -> str:
+        return self.thread.removeprefix("polling ")
+
+    @property
+    def is_polling(self) -> bool:
+        """Whether it sleeps in a loop, as a heartbeat does."""
+        return self.thread != self.kind
+
+
+class ThreadCheck(NamedTuple):
+    """What a look at a live rank showed."""
+
+    records: int  # the length of its ledger at the time
+    active: tuple[int, ...]  # the threads that could yet make a call, by number; -1 for those without one
 
 
 @dataclass
@@ -147,12 +166,19 @@ class RankLog:
     waits: dict[int, Wait] = field(default_factory=dict)  # open ones, by thread
     failed_wait: Wait | None = None  # the latest, unless a later wait succeeded
     progress: int = 0  # grows with each call, wait and training-loop event
+    moved_at: int = 0  # the number of the latest such record
+    advances: int = (
+        0  # grows with training-loop events and the main thread's calls, but not its waits on a store
+    )
+    thread_calls: Counter[int] = field(default_factory=Counter)  # the same for each other thread
+    thread_check: ThreadCheck | None = None
     collectives: int = 0
     forwards: int = 0  # since its last call
     loaders: int = 0
     formed: set[str] = field(default_factory=set)  # backends of the groups that it joined
     used: set[str] = field(default_factory=set)  # backends that it made calls on
     failure: Raised | None = None  # what ended the user's code, SystemExit included
+    chose_to_exit: bool = False  # that was a plain `sys.exit`, outside any signal handler
     exiting: bool = False
     exit_code: int | None = None
     gone: bool = False  # its process has ended, perhaps with a status that nobody saw
@@ -174,12 +200,27 @@ class RankLog:
     placements: deque[Placement] = field(default_factory=lambda: deque(maxlen=64))
     starting: Call | None = None  # its first queued collective, while its device is known to be in it
     destroyed: set[Group] = field(default_factory=set)  # NCCL groups that it has begun to destroy
+    has_destroyed_default_group: bool = False
+    was_rescued: bool = False  # from a deadlock in torch, as it freed a group
+    aborted: set[Group] = field(default_factory=set)  # groups that it gave up on, without their backends
+    ended_for: Ending | None = None  # why hangproof killed it, for its launcher to start it again
+    was_killed_when_done: bool = False  # by a launcher that then reported success
+    is_on_a_lost_node: bool = False  # its supervisor has gone silent, so its ledger may be stale
     aborted_at: float = 0.0  # when it was found dead of SIGABRT, by the clock of its calls
 
     def pass_point(self, site: CallSite, nth: int) -> None:
         self.points[site.label] = nth
         if len(visits := self.visits.setdefault(site, [])) < _KEPT_VISITS:
             visits.append(nth)
+
+    @property
+    def active_threads(self) -> tuple[int, ...] | None:
+        """Those that could yet make a call. None if nobody has looked since the rank last moved."""
+        check = self.thread_check
+        return check.active if check and check.records >= self.moved_at else None
+
+    def has_aborted(self, group: Group) -> bool:
+        return bool(self.aborted) and group._replace(backend="") in self.aborted
 
     @property
     def running(self) -> bool:
@@ -215,6 +256,7 @@ class History:
     open_p2p: dict[Route, deque[Call]] = field(default_factory=dict)  # sends or recvs without a partner
     untracked_receivers: set[tuple[Group, int]] = field(default_factory=set)  # their recvs cannot be paired
     oversized: tuple[Call, Call] | None = None  # the first send that did not fit its recv
+    aborted: set[Group] = field(default_factory=set)  # by any rank
     other_stacks: list[Stack] = field(default_factory=list)  # of the job's processes that are no ranks
 
     @property
@@ -285,6 +327,9 @@ class History:
             self.next_seq[call.group][call.rank] = call.seq
         elif call in self.open_p2p.get(_route(call), ()):
             self.open_p2p[_route(call)].remove(call)
+
+    def is_aborted(self, group: Group) -> bool:
+        return bool(self.aborted) and group._replace(backend="") in self.aborted
 
     def calls_at(self, group: Group, seq: int) -> dict[int, Call]:
         return self.paired.get(group, {}).get(seq, {})

@@ -18,6 +18,7 @@ START_METHODS = ("fork", "spawn")
 DEFAULT_TIMEOUT = 300.0
 DEFAULT_STALL = 60.0
 DEFAULT_BUDGET = 60.0
+WATCH_GRACE = 10.0
 MAX_LOCAL_RANKS = 128
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
@@ -93,6 +94,7 @@ class Job:
     faults: tuple[Fault, ...] = ()
     gpus: int | None = 0  # how many to keep other jobs off; None for all. Our own NCCL ranks get one each
     report_only: bool = False  # never end it, whatever is found
+    grace: float = 0.0  # after a proof, the seconds in which nothing must move before it is ended
     python: str = sys.executable  # the one that runs a script, a module or a function
 
     def __post_init__(self) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from hangproof.model import causes
-from hangproof.model.history import Call
 from hangproof.model.verdict import Outcome
 
 Ranks = tuple[int, ...]
@@ -28,9 +27,14 @@ class HandledSignal(NamedTuple):
     signal: int
 
 
-class NeverWaitedFor(NamedTuple):
-    call: Call
-    missing: Ranks
+class KilledWhenDone(NamedTuple):
+    ranks: Ranks
+
+
+class Rescued(NamedTuple):
+    """From torch's deadlock as DDP's reducer frees a group."""
+
+    ranks: Ranks
 
 
 class LastWait(NamedTuple):
@@ -47,8 +51,8 @@ class OtherAttempt(NamedTuple):
     evidence: causes.Evidence
 
 
-class RanksResult(NamedTuple):
-    """How the ranks ended, where the command around them failed."""
+class AlsoFound(NamedTuple):
+    """A second finding, such as how the ranks ended where the command around them failed."""
 
     evidence: causes.Evidence
 
@@ -58,6 +62,10 @@ class FaultRole(NamedTuple):
 
 
 class LeftRunning(NamedTuple):
+    grace: float = 0.0  # the seconds without progress after which it will be ended; 0 if it will not
+
+
+class LeftToRestart(NamedTuple):
     pass
 
 
@@ -118,7 +126,8 @@ class DumpsLackStacks(NamedTuple):
 
 
 Note = (
-    InsideTry | WatchdogAborted | HandledSignal | NeverWaitedFor | LastWait | OtherAttempt | RanksResult
-    | FaultRole | LeftRunning | SilentNode | NoRecord | LedgerGap | NoSource | Unreadable | EarlierVerdict
+    InsideTry | WatchdogAborted | HandledSignal | KilledWhenDone | LastWait | OtherAttempt | AlsoFound
+    | FaultRole | LeftRunning | LeftToRestart | Rescued
+    | SilentNode | NoRecord | LedgerGap | NoSource | Unreadable | EarlierVerdict
     | DumpLimit | DumpEndsEarly | DumpsWrapped | DumpsReadInPart | DumpsAreNewer | DumpsLackStacks
 )  # fmt: skip

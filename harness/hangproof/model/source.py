@@ -17,6 +17,7 @@ class Block(NamedTuple):
     # True if running these lines is the special case (`if x == 0:`), False if missing them is.
     special: bool | None = None
     catches: bool = False  # the header is a `try`, and an exception is what misses these lines
+    is_open_ended: bool = False  # a `while` loop, or a `for` over something without an end
 
     def holds(self, line: int) -> bool:
         return self.first <= line <= self.last

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,11 @@ class ProcessState:
         # Recording. Without a recorder, each patch only calls what it replaced.
         self.recorder: Recorder | None = None
         self.identity: tuple[int, int] | None = None  # the rank and the world size
+        self.start_thread = _thread.start_new_thread  # taken before the job runs, as gevent replaces it
+        self.responder_fds: dict[int, int] = {}  # each with its inode
+        self.callbacks: set[int] = (
+            set()
+        )  # the ids of those that are attached to a future, and have yet to run
         self.stacks_fd: int | None = None
         self.dumps_fatal_signals = False
         self.wakeup_fd: int | None = None  # ours, where Python notes the signals that the job handles
@@ -37,7 +43,8 @@ class ProcessState:
         self.watch_folder = ""  # for the ledgers
         self.join_stage = (0, "")  # with the pid, as a forked child starts again
         self.failure_seen_by = 0  # the pid of a launcher that has reaped a failed rank. It may fork new ones
-        self.exit_request = (0, 0, 0)  # at `sys.exit`: the ledger's length, the exception's id, the status
+        # At `sys.exit`: the ledger's length, the exception's id, the status, and whether no signal handler called it.
+        self.exit_request = (0, 0, 0, False)
 
         # Faults.
         self.attempt = 1

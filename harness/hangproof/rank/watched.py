@@ -9,18 +9,18 @@ import os
 
 from hangproof.rank.startup import attach, launchers
 from hangproof.rank.state import state
+from hangproof.rank.variables import HANDOVER, STACKS_ONLY, WATCH
 
-VARIABLE = "HANGPROOF_WATCH"  # the folder for ledgers
-STACKS_ONLY = "stacks-only"  # its value under `hangproof run`, for the children of ranks
-OVERLAY = attach.OVERLAY
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
-OWN_VARIABLES = (VARIABLE, launchers.CLAIMED)
+OWN_VARIABLES = (WATCH, launchers.CLAIMED)
 
 
 def begin() -> None:
     """Attach to this process, once. Both hangproof.pth and hook/sitecustomize.py call this."""
-    ledgers = os.environ.get(VARIABLE)
+    ledgers = os.environ.get(WATCH)
     if ledgers and not state.watch_folder:
         attach.to_any_process(ledgers)
+        if handover := os.environ.pop(HANDOVER, ""):
+            attach.resume_ledger(handover)
         if ledgers != STACKS_ONLY:
             attach.to_watched_process(ledgers)

@@ -103,7 +103,21 @@ def describe(found: causes.Evidence) -> Words:
                 summary += f", with {name_ranks(waiters.ranks)} waiting in {name_call(waiters.call)}"
                 summary += f" for {name_ranks(late)}"
             return Words(summary, "if the job is only slow, raise the timeout.")
+        case causes.KeptWaiting(seconds, waiters, late):
+            who = name_ranks(waiters.ranks) if waiters else "some ranks"
+            where = name_call(waiters.call) if waiters else "one call"
+            whom = f"{name_ranks(late)}, which" if late else "each other, while another thread"
+            return Words(
+                f"{who} waited for {seconds:g} s in {where} for {whom} may still be working",
+                "see whether that line is getting anywhere. If it is only slow, raise --stall.",
+            )
 
+        case causes.NodeLost(ranks, is_disconnected, waiters):
+            what = "is dead: its connections closed, and" if is_disconnected else "is dead or cut off:"
+            return Words(
+                f"{name_missing(ranks)} {what} its record stops{_meanwhile(waiters)}",
+                "look at that machine: its power, its network, its kernel log, and the scheduler's log.",
+            )
         case causes.UncaughtException(ranks, raised):
             return Words(f"{name_ranks(ranks)} raised {name_exception(raised)}")
         case causes.Killed(ranks, signal, may_be_out_of_memory):
@@ -157,6 +171,16 @@ def describe(found: causes.Evidence) -> Words:
 
         case causes.NoEnding():
             return Words("the record has no ending: the job is still running, or hangproof was killed")
+        case causes.RecordLost():
+            return Words(
+                "the record was lost: the run folder was deleted while the job ran",
+                "give --out a folder that the job does not clean.",
+            )
+        case causes.OwnFailure(error):
+            return Words(
+                f"hangproof failed with {error}, and left the job alone",
+                "report this as a bug in hangproof, with the run folder and the warning above.",
+            )
         case causes.IncompleteLedgers(ranks):
             return Words(f"nothing failed, but the record of {name_ranks(ranks)} is incomplete")
         case causes.UnreadableLedgers(count):

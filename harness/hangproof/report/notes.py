@@ -19,15 +19,19 @@ def describe(note: notes.Note) -> str:
             return f"{aborted}. That is only a symptom"
         case notes.HandledSignal(rank, signal):
             return f"rank {rank} handled {name_signal(signal)} and went on"
-        case notes.NeverWaitedFor(call, missing):
-            started = f"rank {call.rank} started a {call.op}"
-            return f"{started} that {name_ranks(missing)} never called, and did not wait for it"
+        case notes.KilledWhenDone(ranks):
+            return f"the launcher killed {name_ranks(ranks)} after the last collective, and reported success"
+        case notes.Rescued(ranks):
+            return (
+                f"without hangproof, {name_ranks(ranks)} would probably have hung at teardown: a DDP model was "
+                "freed after destroy_process_group(), while gloo was still at work. Delete the model first"
+            )
         case notes.LastWait((ranks, call), missing):
             waiting = f"{name_ranks(ranks)} {'were' if ranks[1:] else 'was'} waiting"
             return f"where the record ends, {waiting} in {name_call(call)} for {name_ranks(missing)}"
         case notes.OtherAttempt(number, total, outcome, evidence):
             return f"attempt {number} of {total} ended as {outcome}: {causes.describe(evidence).summary}"
-        case notes.RanksResult(evidence):
+        case notes.AlsoFound(evidence):
             return causes.describe(evidence).summary
         case notes.FaultRole(role):
             match role:
@@ -37,8 +41,11 @@ def describe(note: notes.Note) -> str:
                     return "the fault only set this off. The bug is in the job, at the line above"
                 case "led to a crash":
                     return "this failure follows from the injected fault, and no divergence came before it"
-        case notes.LeftRunning():
-            return "the job has been left running"
+        case notes.LeftRunning(grace):
+            until = f", and will be ended after {grace:g} s in which nothing moves" if grace else ""
+            return f"the job has been left running{until}"
+        case notes.LeftToRestart():
+            return "the ranks will be killed, and torchrun left to start them again"
         case notes.SilentNode(folder):
             return f"the node that writes {folder} has gone silent, so its record may be stale"
         case notes.NoRecord(nodes):

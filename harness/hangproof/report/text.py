@@ -86,8 +86,9 @@ def _stacks(history: History, cwd: str) -> list[str]:
         if isinstance(threads, str):
             lines.append(f"{name_ranks(ranks)}: {threads}")
             continue
-        for stack, thread in threads:
-            lines += [f"{name_ranks(ranks)}{_THREADS.get(thread, '')}:", *_frames(history, stack, cwd)]
+        for entry in threads:
+            which = _THREADS.get(entry.kind, "") + (", which sleeps in a loop" if entry.is_polling else "")
+            lines += [f"{name_ranks(ranks)}{which}:", *_frames(history, entry.stack, cwd)]
     if others := [rank for ranks in list(alike.values())[_MAX_STACKS:] for rank in ranks]:
         lines.append(f"{name_ranks(others)}: see the full report")
     for stack in dict.fromkeys(history.other_stacks):

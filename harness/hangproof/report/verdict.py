@@ -30,9 +30,9 @@ def verdict_of(history: History, finding: Finding, report: Document, run_dir: st
         exit_codes=[log.exit_code for log in logs],
         first_divergence=_divergence(history, finding.divergence) if finding.divergence else None,
         stacks=[
-            {"rank": log.rank, "thread": thread, "frames": [frame._asdict() for frame in stack]}
+            {"rank": log.rank, "thread": entry.kind, "frames": [frame._asdict() for frame in entry.stack]}
             for log in logs
-            for stack, thread in log.stacks
+            for entry in log.stacks
         ],
         notes=[notes.describe(note) for note in finding.notes],
         report=as_text(report),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from hangproof.ledger.reader import Reader
 from hangproof.model.history import History, RankLog
@@ -60,11 +60,25 @@ class Attempt:
         log.gone, log.exit_code = status.gone, status.exit_code if status.gone else None
         log.stopped_at, log.stacks, log.gap = status.stopped_at, list(status.stacks), status.gap or log.gap
         log.signals = log.signals if status.signals is None else status.signals
+        log.thread_check, log.ended_for = status.thread_check, status.ended_for
         self._sources.read_files(frame.file for stack, _ in status.stacks for frame in stack)
+
+    def mark_lost(self, folders: Container[str]) -> None:
+        """Say which nodes have gone silent, by their folders."""
+        for rank, member in self.members.items():
+            self.history.ranks[rank].is_on_a_lost_node = member.folder in folders
 
     def status(self, rank: int) -> ProcessStatus:
         """That of a member, as far as its ledger has been read."""
         log, position = self.history.ranks[rank], self.readers[rank].position
         return ProcessStatus(
-            position, log.gone, log.exit_code, log.stopped_at, tuple(log.stacks), log.gap, log.signals
+            position,
+            log.gone,
+            log.exit_code,
+            log.stopped_at,
+            tuple(log.stacks),
+            log.gap,
+            log.signals,
+            log.thread_check,
+            log.ended_for,
         )

@@ -33,6 +33,7 @@ class RankIdentity(NamedTuple):
     node: int | None = None
     per_node: int | None = None
     restart: int | None = None
+    max_restarts: int | None = None
     is_sole: bool = False  # no other process will be this rank in this attempt
 
     @property
@@ -57,7 +58,7 @@ def read_identity(stem: str, folder: str) -> RankIdentity | None:
     except (OSError, ValueError, TypeError, RecursionError):
         return None
     numbers = [found.rank, found.world_size, found.pid, found.join_order, found.opened]
-    numbers += [found.node or 0, found.per_node or 0]
+    numbers += [found.node or 0, found.per_node or 0, found.restart or 0, found.max_restarts or 0]
     is_valid = (
         all(type(number) is int and number >= 0 for number in numbers)
         and all(type(text) is str for text in (found.job, found.address))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 from hangproof.runs.attempt import Attempt
@@ -53,6 +54,13 @@ class LedgerIndex:
     def stored_status(self, identity: RankIdentity) -> ProcessStatus:
         """A rank's status as its own supervisor last saved it."""
         return self.nodes[identity.folder].statuses.get(identity.name, ProcessStatus(records=0))
+
+    def lost_nodes(self) -> set[str]:
+        """The folders of the nodes that another has found silent, and that never stored an ending."""
+        names = {name for node in self.nodes.values() for name in node.lost}
+        return {
+            path for path, node in self.nodes.items() if os.path.basename(path) in names and not node.ending
+        }
 
     def forget(self, attempt: Attempt) -> None:
         self.attempts.remove(attempt)

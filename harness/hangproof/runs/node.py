@@ -15,7 +15,7 @@ from hangproof.ledger.records import decode_stack
 from hangproof.model.ending import Ending, Reason
 from hangproof.model.errors import HangproofError
 from hangproof.model.frames import Stack
-from hangproof.model.history import ThreadStack
+from hangproof.model.history import ThreadCheck, ThreadStack
 from hangproof.runs.folder import RunFolder
 
 NODE = "node.json"
@@ -31,6 +31,8 @@ class ProcessStatus(NamedTuple):
     stacks: tuple[ThreadStack, ...] = ()
     gap: str = ""
     signals: tuple[int, ...] | None = None  # None for all that its file has
+    thread_check: ThreadCheck | None = None
+    ended_for: Ending | None = None  # why we killed it, for its launcher to start it again
 
 
 @dataclass
@@ -39,6 +41,7 @@ class NodeState:
     ending: Ending | None = None
     jobs: list[str] = field(default_factory=list)  # names by which other nodes know that they belong here
     peers: list[str] = field(default_factory=list)  # the folders of those that do
+    lost: list[str] = field(default_factory=list)  # those of the peers that had gone silent at the verdict
     heartbeat: int = 0  # grows while the supervisor lives
     work: int = 0  # grows while its ranks use CPU or do I/O
     stack_dumps: int = 0  # times that stacks were taken. Peers keep up with the highest
@@ -57,6 +60,7 @@ class NodeState:
             "ending": self.ending and self.ending._asdict(),
             "jobs": self.jobs,
             "peers": self.peers,
+            "lost": self.lost,
             "beats": self.heartbeat,
             "work": self.work,
             "looks": self.stack_dumps,
@@ -80,6 +84,7 @@ class NodeState:
                 ending=_ending(stored["ending"]) if stored["ending"] else None,
                 jobs=[str(job) for job in stored["jobs"]],
                 peers=[os.path.basename(peer) for peer in stored["peers"]],
+                lost=[str(name) for name in stored.get("lost", ())],
                 heartbeat=int(stored["beats"]),
                 work=int(stored["work"]),
                 stack_dumps=int(stored["looks"]),
@@ -103,6 +108,7 @@ class NodeState:
 
 
 def _status(stored: dict[str, Any]) -> ProcessStatus:
+    check, ended_for = stored.get("thread_check"), stored.get("ended_for")
     return ProcessStatus(
         records=_number(stored["records"]),
         gone=bool(stored["gone"]),
@@ -111,6 +117,8 @@ def _status(stored: dict[str, Any]) -> ProcessStatus:
         stacks=tuple(ThreadStack(decode_stack(stack), str(thread)) for stack, thread in stored["stacks"]),
         gap=str(stored["gap"]),
         signals=tuple(map(int, stored["signals"])),
+        thread_check=ThreadCheck(int(check[0]), tuple(map(int, check[1]))) if check else None,
+        ended_for=_ending(dict(zip(Ending._fields, ended_for, strict=True))) if ended_for else None,
     )
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,22 +14,28 @@ from pathlib import Path
 from hangproof.judge.attempts import Judged
 from hangproof.launch import command, ranks
 from hangproof.launch.launcher import Launcher
+from hangproof.model import causes
 from hangproof.model.ending import Ending
 from hangproof.model.errors import HangproofError, UsageError
+from hangproof.model.findings import Finding
+from hangproof.model.history import History
 from hangproof.model.job import Job
-from hangproof.model.notes import LeftRunning, SilentNode
-from hangproof.model.verdict import as_json
+from hangproof.model.notes import AlsoFound, Note, SilentNode
+from hangproof.model.verdict import Outcome, as_json
 from hangproof.rank.startup.main import is_inside_rank
 from hangproof.runs import metadata, pruning
 from hangproof.runs.folder import RunFolder
+from hangproof.runs.sources import SourceStore
 from hangproof.session import pages
 from hangproof.session.result import Result, judge_run, write_up
 from hangproof.supervise import signals
 from hangproof.supervise.inspector import Inspector
 from hangproof.supervise.monitor import Monitor
 from hangproof.supervise.supervisor import Supervisor
+from hangproof.supervise.unwatched import wait_unwatched
 
 Announce = Callable[[Result], None]
+_FRAMES_SHOWN = 8
 
 
 def run(
@@ -90,23 +98,23 @@ class Session:
     ) -> None:
         self._job, self._folder, self._launcher, self._clock = job, folder, launcher, clock
         self._html, self._announce = html, announce
-        self._monitor = Monitor(job, folder, launcher, inspector or Inspector(), clock)
+        self._monitor = Monitor(job, folder, launcher, inspector, clock)
 
     def run(self, received: Sequence[int]) -> Result:
         """`received` grows by each signal that asks us to stop."""
         job, launcher = self._job, self._launcher
-        supervisor = Supervisor(job, launcher, self._monitor, received, self._clock)
         try:
             with contextlib.closing(launcher):
                 launcher.start(received)
                 with kept_if_possible():
                     metadata.write(self._folder, job, launcher.start_method, launcher.hash_seeds)
-                ending = supervisor.run(lambda ending: self._publish(self._judge(ending, left_running=True)))
-                result = self._judge(ending)
-                # A watched job's signal handlers may take minutes, so its verdict does not wait for them.
-                if is_published := job.is_watched and bool(ending.signal):
-                    self._publish(result)
-                supervisor.ask_to_stop(ending)
+                started = self._clock()
+                try:
+                    result, is_published = self._supervise(received)
+                except Exception as error:
+                    if not job.is_watched or isinstance(error, HangproofError):
+                        raise
+                    result, is_published = self._stand_aside(error, received, started), False
         except OSError as error:
             raise HangproofError(
                 f"cannot run the {'command' if job.is_watched else 'job'}: {error}"
@@ -121,11 +129,45 @@ class Session:
         self._publish(result, announce=not is_published)
         return replace(result, signal=received[0] if received else 0)
 
-    def _judge(self, ending: Ending, left_running: bool = False) -> Result:
-        job, monitor = self._job, self._monitor
+    def _supervise(self, received: Sequence[int]) -> tuple[Result, bool]:
+        """The result, and whether it has been published."""
+        supervisor = Supervisor(self._job, self._launcher, self._monitor, received, self._clock)
+        ending = supervisor.run(lambda ending, note: self._publish(self._judge(ending, note)))
+        result = self._judge(ending)
+        # A watched job's signal handlers may take minutes, so its verdict does not wait for them.
+        if is_published := self._job.is_watched and bool(ending.signal):
+            self._publish(result)
+        supervisor.ask_to_stop(ending)
+        return result, is_published
+
+    def _stand_aside(self, error: Exception, received: Sequence[int], started: float) -> Result:
+        """A failure of our own must not end the user's job."""
+        where = "".join(traceback.format_exception(error, limit=-_FRAMES_SHOWN))
+        _warn(f"an internal error has stopped the watching; the job goes on\n{where}")
+        timeout = None if self._job.report_only else self._job.limits.timeout
+        deadline = math.inf if timeout is None else started + timeout
+        in_time = wait_unwatched(
+            self._launcher, self._monitor.may_have_ranks, received, lambda: self._clock() < deadline
+        )
+        own = causes.OwnFailure(f"{type(error).__name__}: {error}"[:200])
+        finding = Finding(Outcome.INCONCLUSIVE, own, certain=False)
+        if timeout and not in_time:
+            finding = Finding(Outcome.TIMEOUT, causes.TimeLimit(timeout, None, ()), certain=False)
+            finding = finding.with_notes(AlsoFound(own))
+        result = write_up(Judged(History({}, SourceStore()), finding), self._folder, new_page=False)
+        return replace(result, status=self._launcher.status)
+
+    def _judge(self, ending: Ending, still_running: Note | None = None) -> Result:
+        """`still_running` says what becomes of a job that has not been ended."""
+        job, monitor, left_running = self._job, self._monitor, still_running is not None
         history, finding = judge_run(monitor.index, monitor.attempts, ending, job.backend, job.faults)
-        if left_running:
-            finding = finding.with_notes(LeftRunning())
+        if self._is_record_lost():
+            if finding.outcome in (Outcome.PASS, Outcome.INCONCLUSIVE):
+                finding = Finding(Outcome.INCONCLUSIVE, causes.RecordLost(), certain=False)
+            else:
+                finding = finding.with_notes(AlsoFound(causes.RecordLost()))
+        if still_running is not None:
+            finding = finding.with_notes(still_running)
         finding = finding.with_notes(*map(SilentNode, monitor.peers.silent(self._clock())))
         new_page = pages.is_wanted(finding.outcome, self._html)
         result = write_up(Judged(history, finding), self._folder, new_page=new_page)
@@ -140,6 +182,14 @@ class Session:
             rank_signal=0 if job.is_watched else next(handled, 0),
             status=ending.status,
         )
+
+    def _is_record_lost(self) -> bool:
+        """The folder is made again for the report, but without its ledgers."""
+        if self._folder.ledgers.is_dir():
+            return False
+        with kept_if_possible():
+            self._folder.path.mkdir(parents=True, exist_ok=True)
+        return True
 
     def _publish(self, result: Result, announce: bool = True) -> None:
         with kept_if_possible():

@@ -49,6 +49,8 @@ def judge_run(
     faults: Sequence[Fault],
 ) -> Judged:
     """Judge a job over all its attempts and nodes. Each node, and `explain`, finds the same in the same folders."""
+    for attempt in attempts:
+        attempt.mark_lost(index.lost_nodes())
     histories = [attempt.history for attempt in attempts] or [History({}, index.sources)]
     other_stacks = [stack for node in index.nodes.values() for stack in node.other_stacks]
     index.sources.read_files(frame.file for stack in other_stacks for frame in stack)

@@ -27,12 +27,27 @@ def blocks_around(source: str, line: int) -> tuple[Block, ...]:
         )
         if isinstance(statement, _LOOPS) and not _spans(statement.orelse, line):
             last = statement.body[-1].end_lineno or line
-            found.append(Block("loop", statement.lineno, statement.lineno, last))
+            found.append(
+                Block(
+                    "loop", statement.lineno, statement.lineno, last, is_open_ended=_is_open_ended(statement)
+                )
+            )
         elif isinstance(statement, SCOPES) and statements:
             found.clear()
         elif block:
             found.append(block)
     return tuple(found)
+
+
+def _is_open_ended(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
+    if isinstance(loop, ast.While):
+        return True
+    return _called_name(loop.iter) in ("count", "cycle", "repeat")  # those of itertools
+
+
+def _called_name(expression: ast.expr) -> str:
+    function = getattr(expression, "func", None)
+    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
 
 
 def _spans(body: list[ast.stmt], line: int) -> bool:
@@ -53,7 +68,7 @@ def _bodies(statement: ast.stmt) -> Iterator[tuple[Block | None, list[ast.stmt]]
         yield block("branch", case.body), case.body
     for name in ("body", "orelse", "finalbody"):
         if body := getattr(statement, name, None):
-            guarded = handlers and name != "finalbody"
+            guarded = (handlers or _catches(statement)) and name != "finalbody"
             yield (
                 (block("jump", body, False)._replace(catches=_catches(statement)) if guarded else None),
                 body,
@@ -61,6 +76,8 @@ def _bodies(statement: ast.stmt) -> Iterator[tuple[Block | None, list[ast.stmt]]
 
 
 def _catches(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.With):
+        return any(_called_name(item.context_expr) == "suppress" for item in statement.items)
     return any(not isinstance(handler.body[-1], ast.Raise) for handler in getattr(statement, "handlers", []))
 
 
@@ -82,8 +99,13 @@ def _negate(special: bool | None) -> bool | None:
     return None if special is None else not special
 
 
-def _jumps(node: ast.AST, in_own_loop: bool = False) -> bool:
-    if isinstance(node, ast.Return) or (isinstance(node, ast.Continue | ast.Break) and not in_own_loop):
-        return True
-    inner = in_own_loop or isinstance(node, _LOOPS)
-    return any(_jumps(child, inner) for child in ast.iter_child_nodes(node) if not isinstance(child, SCOPES))
+def _jumps(statement: ast.stmt) -> bool:
+    """Without recursion, as each `elif` of a chain is nested in the one before."""
+    todo: list[tuple[ast.AST, bool]] = [(statement, False)]
+    while todo:
+        node, in_own_loop = todo.pop()
+        if isinstance(node, ast.Return) or (isinstance(node, ast.Continue | ast.Break) and not in_own_loop):
+            return True
+        inner = in_own_loop or isinstance(node, _LOOPS)
+        todo += [(child, inner) for child in ast.iter_child_nodes(node) if not isinstance(child, SCOPES)]
+    return False

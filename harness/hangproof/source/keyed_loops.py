@@ -109,8 +109,10 @@ def _spans(node: ast.AST, line: int) -> bool:
     return bool(getattr(node, "lineno", 0) <= line <= (getattr(node, "end_lineno", None) or 0))
 
 
-def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if _spans(child, line) or not hasattr(child, "lineno"):
-            yield child
-            yield from _around(child, line)
+def _around(tree: ast.AST, line: int) -> Iterator[ast.AST]:
+    """Outermost first. Without recursion, as each `elif` of a chain is nested in the one before."""
+    todo = [tree]
+    while todo:
+        yield (node := todo.pop())
+        children = [c for c in ast.iter_child_nodes(node) if _spans(c, line) or not hasattr(c, "lineno")]
+        todo += reversed(children)

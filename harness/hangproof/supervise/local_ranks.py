@@ -7,7 +7,8 @@ import signal
 from hangproof.launch.launcher import Launcher
 from hangproof.ledger import exits
 from hangproof.ledger.writer import note_abort
-from hangproof.model.history import ThreadStack
+from hangproof.model.ending import Ending
+from hangproof.model.history import ThreadCheck, ThreadStack
 from hangproof.runs.folder import RunFolder
 from hangproof.runs.identity import RankIdentity
 from hangproof.runs.node import ProcessStatus
@@ -52,6 +53,16 @@ class LocalRanks:
             self._statuses[rank.stem] = status._replace(stacks=tuple(threads))
             self._progress_at_stacks[rank.stem] = progress
 
+    def set_thread_check(self, rank: RankIdentity, check: ThreadCheck | None) -> None:
+        self._statuses[rank.stem] = self._statuses.get(rank.stem, ProcessStatus())._replace(
+            thread_check=check
+        )
+
+    def note_ending(self, rank: RankIdentity, ending: Ending) -> None:
+        """Say that we are about to kill the rank, so that it is judged as it stands now."""
+        exits.add(self._ledgers, rank.pid, exits.STOPPED)
+        self._statuses[rank.stem] = self._statuses.get(rank.stem, ProcessStatus())._replace(ended_for=ending)
+
     def forget(self, rank: RankIdentity) -> None:
         for known in (self._statuses, self._started, self._progress_at_stacks):
             known.pop(rank.stem, None)
@@ -74,7 +85,7 @@ class LocalRanks:
             threads = before.stacks  # those of a stall, which torch's watchdog and the launcher have ended
         if not before.gone and (code == -signal.SIGABRT or stacks.was_aborted(rank.stem)):
             note_abort(rank.stem)
-        return ProcessStatus(gone=True, exit_code=code, stopped_at=stopped_at, stacks=threads)
+        return before._replace(gone=True, exit_code=code, stopped_at=stopped_at, stacks=threads)
 
     def _launcher_notes(self, rank: RankIdentity) -> tuple[int | None, float]:
         """The exit status that another launcher saw, and when it told the rank to stop."""

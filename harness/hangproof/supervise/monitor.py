@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from hangproof.judge.attempts import judge, went_unnoticed
 from hangproof.launch.launcher import Launcher
 from hangproof.ledger import records, ring
 from hangproof.model.ending import Ending
-from hangproof.model.frames import innermost_user_frame, user_frames
+from hangproof.model.frames import Frame, innermost_user_frame, user_frames
 from hangproof.model.history import History
 from hangproof.model.job import Job
+from hangproof.model.source import Block
 from hangproof.runs.attempt import Attempt
 from hangproof.runs.folder import RunFolder
 from hangproof.runs.identity import RankIdentity
@@ -21,13 +22,13 @@ from hangproof.runs.index import LedgerIndex
 from hangproof.runs.node import NodeState, ProcessStatus
 from hangproof.runs.sources import SourceSaver
 from hangproof.supervise import peers
+from hangproof.supervise.activity import Work
 from hangproof.supervise.inspector import Inspector
 from hangproof.supervise.local_ranks import LocalRanks
 
 _EXCHANGE_SECONDS = 0.1  # between saves, when the job spans nodes
 _SAVE_SECONDS = 1.0
 _KEPT_ATTEMPTS = 8
-_NO_RANK = -1
 
 
 class Monitor:
@@ -36,17 +37,18 @@ class Monitor:
         job: Job,
         folder: RunFolder,
         launcher: Launcher,
-        inspector: Inspector,
+        inspector: Inspector | None,
         clock: Callable[[], float],
     ) -> None:
-        self.index, self.state, self.inspector = LedgerIndex(), NodeState(), inspector
+        self.index, self.state = LedgerIndex(), NodeState()
+        self.inspector = inspector or Inspector(self._blocks_around)
         self.index.nodes[str(folder.path)] = self.state
         if job.nproc:
             self.index.expect(job.nproc)
         self.attempts = list(self.index.attempts)  # those that this node took part in, oldest first
         self.peers = peers.Peers(folder, self.index, may_have_any=job.is_watched)
         self._job, self._folder, self._launcher, self._clock = job, folder, launcher, clock
-        self._local = LocalRanks(folder, launcher, inspector)
+        self._local = LocalRanks(folder, launcher, self.inspector)
         self._source_saver = SourceSaver(folder, self.index.sources)
         self._saved_at = clock()
         self._is_frozen = False
@@ -70,6 +72,13 @@ class Monitor:
         """This node's running ranks, of one attempt or of all."""
         attempts = [attempt] if attempt else self.attempts
         return [r for a in attempts for r in self._local_ranks(a) if not a.history.ranks[r.rank].gone]
+
+    def may_have_ranks(self) -> bool:
+        """Whether a process that joined a group here is running. This reads no ledger."""
+        own = (
+            rank for rank in self.index.identities.values() if self._is_own(rank) and rank.stage == "joined"
+        )
+        return any(self._local.is_here(rank) and self._local.is_alive(rank) for rank in own)
 
     def spans_nodes(self) -> bool:
         attempt = self.current if self._job.is_watched else None
@@ -101,16 +110,39 @@ class Monitor:
             self.save()
         self._forget_an_old_attempt()
 
-    def busy_ranks(self) -> set[int]:
-        """The current attempt's ranks that have worked since the last call. -1 stands for any other process."""
-        living, root = self.living(), self._launcher.root_pid
-        busy = self.inspector.busy({rank.pid for rank in living} | ({root} if root else set()), self._clock())
-        # Work outside the ranks counts only while one may yet become a rank.
-        logs = self.history.ranks.values()
-        if living and not (any(log.absent for log in logs) and not any(log.formed for log in logs)):
-            busy.discard(root)
+    def work(self) -> dict[int, Work]:
+        """What the current attempt's ranks have done since the last call. Negative keys are other processes."""
+        history, root = self.history, self._launcher.root_pid
         ranks = {rank.pid: rank.rank for rank in self.living(self.current)}
-        return {ranks.get(pid, _NO_RANK) for pid in busy}
+        waiting: dict[int, Collection[int]] = {rank.pid: () for rank in self.living()}
+        waiting |= {pid: history.ranks[rank].waits.keys() for pid, rank in ranks.items()}
+        work = self.inspector.work({**waiting, root: ()} if root else waiting, self._clock())
+        # A launcher's little chores count only while it may yet start a rank. A driver may compute between tasks.
+        logs = history.ranks.values()
+        is_starting = not waiting or (any(log.absent for log in logs) and not any(log.formed for log in logs))
+        if root in work and not is_starting and not (work[root].is_heavy and self._are_ranks_done()):
+            del work[root]
+        return {ranks.get(pid, -pid): done for pid, done in work.items()}
+
+    def check_threads(self, attempt: Attempt, ranks: set[int]) -> None:
+        """Find which threads of these ranks could yet make a call."""
+        local = [rank for rank in self.living(attempt) if rank.rank in ranks]
+        checks = self.inspector.check_threads([rank.pid for rank in local])
+        for rank in local:
+            self._local.set_thread_check(rank, checks.get(rank.pid))
+        self._read()
+
+    def has_restarts_left(self) -> bool:
+        """Whether torchrun would start the current attempt's ranks again, if they died."""
+        living = self.living(self.current)
+        return bool(living) and all((rank.restart or 0) < (rank.max_restarts or 0) for rank in living)
+
+    def kill_for_restart(self, ending: Ending) -> None:
+        living = self.living(self.current)
+        for rank in living:
+            self._local.note_ending(rank, ending)
+        self._read()
+        self._launcher.kill([rank.pid for rank in living])
 
     def is_paused(self, ask_stacks: bool) -> bool:
         """Whether somebody has paused the job on purpose."""
@@ -120,9 +152,7 @@ class Monitor:
             return True
         if not ask_stacks:
             return False
-        is_at_a_prompt = self.inspector.is_at_a_prompt(pids)
-        self.busy_ranks()  # writing a stack is I/O, and must not count as progress
-        return is_at_a_prompt
+        return self.inspector.is_at_a_prompt(pids)
 
     def sample_stacks(self, ranks: set[int]) -> Hashable:
         """A value that changes with these ranks' stacks."""
@@ -132,7 +162,8 @@ class Monitor:
     def take_stacks(self, children: bool, ending: Ending | None = None) -> None:
         """Add the stacks to the picture, and save it. With an ending, this node's part then stays as it is."""
         living, root = self.living(self.current if children else None), self._launcher.root_pid
-        taken = self.inspector.stacks([rank.pid for rank in living], children, root)
+        is_last = ending is not None and ending.reason != "exited" and not ending.signal
+        taken = self.inspector.stacks([rank.pid for rank in living], children, root, is_last)
         self.state.other_stacks = [stack for stack, _ in taken.get(root, ()) if innermost_user_frame(stack)]
         for attempt in self.attempts:
             for rank in self.living(attempt):
@@ -143,7 +174,7 @@ class Monitor:
         if self._job.is_watched:  # its launcher may have stopped ranks meanwhile
             self._read()
         if ending is None:
-            self.busy_ranks()  # writing a stack is I/O, and must not count as progress
+            self.work()  # a child's answer is I/O, and must not count as progress
         elif self.spans_nodes():
             self._keep_all_sources()
         dumps = [peer.stack_dumps for peer in self.peers.states.values()]
@@ -156,14 +187,23 @@ class Monitor:
         """Follow the ranks after the ending, while they are stopped. The saved picture stays."""
         self._is_frozen = False
 
-    def wait_for_peers(self, seconds: float, to_end: bool) -> None:
-        """Wait until the other nodes have taken their stacks too, or have ended."""
-        deadline = self._clock() + seconds
-        while (now := self._clock()) < deadline:
-            if not any(to_end or p.stack_dumps < self.state.stack_dumps for p in self.peers.listening(now)):
+    def wait_for_peers(self, seconds: float, to_end: bool, may_be_dead: bool = False) -> None:
+        """Wait until the other nodes have taken their stacks too, or have ended.
+
+        With `may_be_dead`, also until each has shown that it lives, or counts as silent.
+        """
+        started = self._clock()
+        while True:
+            now = self._clock()
+            is_behind = any(
+                to_end or p.stack_dumps < self.state.stack_dumps for p in self.peers.listening(now)
+            )
+            is_in_doubt = may_be_dead and self.peers.unheard_since(started, now)
+            if not is_in_doubt and not (is_behind and now < started + seconds):
                 break
             self._launcher.wait(_EXCHANGE_SECONDS / 2)
             self.refresh()
+        self.state.lost = [os.path.basename(name) for name in self.peers.silent(now)]
         for peer in self.peers.states.values():
             self.index.sources.add(peer.sources)
 
@@ -190,8 +230,15 @@ class Monitor:
             if self._is_own(rank) and self._local.is_here(rank) and not self._local.is_alive(rank):
                 ring.shrink(rank.stem + records.RECORDS)
 
+    def _are_ranks_done(self) -> bool:
+        return all(log.has_destroyed_default_group or not log.running for log in self.history.ranks.values())
+
     def _is_own(self, rank: RankIdentity) -> bool:
         return rank.folder == str(self._folder.path)
+
+    def _blocks_around(self, frame: Frame) -> tuple[Block, ...]:
+        self.index.sources.read_files([frame.file])
+        return self.index.sources.blocks(frame)
 
     def _local_ranks(self, attempt: Attempt) -> list[RankIdentity]:
         """The attempt's processes on this machine."""

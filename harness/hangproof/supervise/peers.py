@@ -61,6 +61,11 @@ class Peers:
         unended = (name for name, state in self.states.items() if not state.ending)
         return [name for name in unended if now - self._heard[name][1] > _SILENT_SECONDS]
 
+    def unheard_since(self, time: float, now: float) -> bool:
+        """Whether a node has not written since then, and does not count as silent yet."""
+        unended = (name for name, state in self.states.items() if not state.ending)
+        return any(now - _SILENT_SECONDS <= self._heard[name][1] <= time for name in unended)
+
     def refresh(self, own: NodeState, searching: bool, now: float) -> None:
         """Read the known nodes again, and if `searching`, look for more."""
         for other in self._folder.siblings() if searching else list(self._linked.values()):

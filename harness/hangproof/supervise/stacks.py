@@ -1,92 +1,151 @@
-"""Take the Python stacks of running processes: send a signal, and read what their `faulthandler` writes."""
+"""Take the Python stacks of running processes. There are three ways, and each is tried where the last has failed.
+
+1. The process's own responder thread. It needs the GIL.
+2. py-spy, which only reads the process's memory. It needs ptrace rights.
+3. A signal to `faulthandler`. That wakes some calls, and can crash a process whose threads are running. So it is
+   only for a job that is about to be killed.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import shutil
+import subprocess
+import sysconfig
 import time
 from collections.abc import Collection
-
-import psutil
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from hangproof.importers.faulthandler_dump import parse_dump
 from hangproof.launch import processes
-from hangproof.model.frames import Stack
+from hangproof.model.frames import Stack, frame_at, without_own_frames
 from hangproof.model.history import ThreadStack
 from hangproof.rank.forkserver.processes import send
 from hangproof.rank.startup.stack_dumps import DUMP_SIGNAL, SUFFIX
+from hangproof.rank.threads.responder import STACKS
+from hangproof.supervise import responders
 
-_ANSWER_SECONDS = 1.0
+_ANSWER_SECONDS = 0.5
+_PY_SPY_SECONDS = 5.0
 _QUIET_SECONDS = 0.01
 _MAX_CHILDREN = 8
-_SILENT_STATES = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
-def take(pids: Collection[int], children: bool, root: int = 0) -> dict[int, list[ThreadStack]]:
-    """Each process's threads, then the main threads of its descendants. Of `root`, only the latter."""
-    answers = _ask(pids, _ANSWER_SECONDS)
+class Sample(NamedTuple):
+    """One thread's stack."""
+
+    pid: int
+    thread_id: int  # 0 if it is not known
+    stack: Stack
+
+
+def take(pids: Collection[int], children: bool, root: int, may_signal: bool) -> dict[int, list[Sample]]:
+    """Each process's threads, the main one first, then the main threads of its descendants.
+
+    Of `root`, only the latter.
+    """
     heads = [*pids, root] if root else pids
-    found = {pid: _name_threads(answers.get(pid, [])) for pid in heads}
-    if children and heads:
-        others = {
-            head: [pid for pid in family if pid != head and _can_answer(pid)][:_MAX_CHILDREN]
-            for head, family in processes.families(heads).items()
-        }
-        answers = _ask([pid for family in others.values() for pid in family], _ANSWER_SECONDS / 5)
-        for head, family in others.items():
-            found[head] += [
-                ThreadStack(stack, "child") for pid in family for stack in answers.get(pid, [])[:1]
-            ]
-    return found
+    families = processes.families(heads) if children and heads else {}
+    descendants = {
+        head: [pid for pid in family if pid != head and _is_attached(pid)][:_MAX_CHILDREN]
+        for head, family in families.items()
+    }
+    found = _sample([*pids, *(pid for family in descendants.values() for pid in family)], may_signal)
+    return {
+        head: [
+            *found.get(head, []),
+            *(s for pid in descendants.get(head, []) for s in found.get(pid, [])[:1]),
+        ]
+        for head in heads
+    }
 
 
 def at_fatal_signal(stem: str) -> list[ThreadStack]:
     """The stacks that a ledger's process wrote as a fatal signal hit it."""
     _, fatal, dump = _read(stem + SUFFIX).rpartition("Fatal Python error")
-    return _name_threads(parse_dump(dump)) if fatal else []
+    threads = enumerate(parse_dump(dump) if fatal else [])
+    return [ThreadStack(stack, "thread" if i else "main") for i, stack in threads if stack or not i]
 
 
 def was_aborted(stem: str) -> bool:
     return "Fatal Python error: Aborted" in _read(stem + SUFFIX)
 
 
-def _name_threads(threads: list[Stack]) -> list[ThreadStack]:
-    return [
-        ThreadStack(stack, "thread" if i else "main") for i, stack in enumerate(threads) if stack or not i
+def _sample(pids: list[int], may_signal: bool) -> dict[int, list[Sample]]:
+    found = {
+        pid: [Sample(pid, thread.id, thread.stack) for thread in answer.threads]
+        for pid, answer in responders.ask(pids, STACKS, _ANSWER_SECONDS).items()
+    }
+    if silent := [pid for pid in pids if pid not in found]:
+        with ThreadPoolExecutor() as pool:
+            found |= {pid: own for pid, own in zip(silent, pool.map(_by_py_spy, silent), strict=True) if own}
+    if may_signal:
+        found |= _by_signal([pid for pid in pids if pid not in found])
+    return found
+
+
+def _is_attached(pid: int) -> bool:
+    """Whether it is a Python that has loaded hangproof. The signal would kill any other process."""
+    return processes.catches(pid, DUMP_SIGNAL)
+
+
+def _by_py_spy(pid: int) -> list[Sample]:
+    folders = [
+        sysconfig.get_path("scripts"),
+        sysconfig.get_path("scripts", "posix_user"),
+        *os.get_exec_path(),
     ]
+    program = shutil.which("py-spy", path=os.pathsep.join(folders))
+    if program is None:
+        return []
+    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    try:
+        dump = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PY_SPY_SECONDS)
+        threads = json.loads(dump.stdout)
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return []
+    samples = []
+    for thread in reversed(threads):  # Python lists the newest first
+        frames = [frame_at(f["filename"], f["line"], f["name"].rpartition(".")[2]) for f in thread["frames"]]
+        samples.append(Sample(pid, thread["os_thread_id"] or 0, without_own_frames(frames[::-1])))
+    return samples
 
 
-def _can_answer(pid: int) -> bool:
-    """The signal would kill a process that does not catch it, and a stopped one cannot answer."""
-    return processes.state_of(pid) not in _SILENT_STATES and processes.catches(pid, DUMP_SIGNAL)
-
-
-def _ask(pids: Collection[int], patience: float) -> dict[int, list[Stack]]:
+def _by_signal(pids: Collection[int]) -> dict[int, list[Sample]]:
     """A forked child shares its parent's file, so those take turns."""
     queues: dict[tuple[int, int], list[tuple[int, str]]] = {}
     for pid in filter(_can_answer, pids):
-        with contextlib.suppress(OSError):
-            if file := processes.open_file(pid, SUFFIX):
-                found = os.stat(file)
-                queues.setdefault((found.st_dev, found.st_ino), []).append((pid, file))
-    answers: dict[int, list[Stack]] = {}
+        for name, file in processes.open_files(pid).items():
+            with contextlib.suppress(OSError):
+                if name.endswith(SUFFIX):
+                    found = os.stat(file)
+                    queues.setdefault((found.st_dev, found.st_ino), []).append((pid, file))
+                    break
+    dumps: dict[int, str] = {}
     while turn := dict(queue.pop() for queue in queues.values() if queue):
-        answers |= _ask_at_once(turn, patience)
-    return answers
+        dumps |= _signal_at_once(turn)
+    return {pid: [Sample(pid, 0, stack) for stack in parse_dump(dump)] for pid, dump in dumps.items()}
 
 
-def _ask_at_once(files: dict[int, str], patience: float) -> dict[int, list[Stack]]:
+def _can_answer(pid: int) -> bool:
+    return responders.can_run(pid) and _is_attached(pid)
+
+
+def _signal_at_once(files: dict[int, str]) -> dict[int, str]:
     for pid, file in files.items():
         with contextlib.suppress(OSError):
             os.truncate(file, 0)
             send(pid, DUMP_SIGNAL)
-    deadline, texts = time.monotonic() + patience, dict.fromkeys(files, "")
+    deadline, texts = time.monotonic() + _ANSWER_SECONDS, dict.fromkeys(files, "")
     while time.monotonic() < deadline:
         time.sleep(_QUIET_SECONDS)
         before, texts = texts, {pid: _read(file) or texts[pid] for pid, file in files.items()}
         if texts == before and all(_is_whole(text) or not _can_answer(pid) for pid, text in texts.items()):
             break
-    return {pid: parse_dump(text) for pid, text in texts.items()}
+    return texts
 
 
 def _is_whole(dump: str) -> bool:

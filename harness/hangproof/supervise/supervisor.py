@@ -5,10 +5,12 @@ A job that we launch is a watched job with one attempt, for which we also play t
 
 from __future__ import annotations
 
+import functools
 import math
 import signal
 import weakref
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from hangproof.judge import failures
 from hangproof.judge.diagnose import is_provable
@@ -16,9 +18,10 @@ from hangproof.judge.proofs import wait_graph
 from hangproof.launch.launcher import Launcher
 from hangproof.model.ending import Ending
 from hangproof.model.job import DEFAULT_STALL, Job
+from hangproof.model.notes import LeftRunning, LeftToRestart, Note
 from hangproof.runs.attempt import Attempt
 from hangproof.supervise.monitor import Monitor
-from hangproof.supervise.timers import ProofTimer, Since, StallTimer, Stopwatch, poll_seconds
+from hangproof.supervise.timers import ProofTimer, Since, StallTimer, Stopwatch, WaitTimer, poll_seconds
 
 # How long to wait, in seconds. After one of our ranks has crashed:
 _FOR_OTHER_FAILURES = 1.0  # ranks that are about to fail in the same way
@@ -32,6 +35,15 @@ _FOR_THE_LAUNCHER = 10.0  # to act on a failed rank. Lightning's looks every 5 s
 _FOR_HANDLERS = 5.0  # such as one that saves a checkpoint
 _FOR_IDLE_HANDLERS = 30.0  # of a command, without progress: as long as torchrun gives its workers
 _FOR_BLOCKED_RANKS = 0.5
+
+Report = Callable[[Ending, Note], None]  # the note says what becomes of the job
+
+
+class _Reported(NamedTuple):
+    ending: Ending
+    attempt: Attempt | None
+    age: float  # of the job, at the time
+    moved_at: float  # when it had last got anywhere
 
 
 class Supervisor:
@@ -47,27 +59,34 @@ class Supervisor:
         self._job, self._launcher, self._monitor = job, launcher, monitor
         self._signals, self._clock = signals, clock
         self._proofs: weakref.WeakKeyDictionary[Attempt, ProofTimer] = weakref.WeakKeyDictionary()
+        limit = job.limits.stall or DEFAULT_STALL
+        self._stall = StallTimer(limit, monitor.work, monitor.sample_stacks, monitor.is_paused)
+        self._waits, self._grace = WaitTimer(limit), min(job.grace, limit)
+        self._reported: _Reported | None = None
         self._since_crash, self._since_ignored, self._since_exit = Since(), Since(), Since()
 
-    def run(self, report: Callable[[Ending], None]) -> Ending:
+    def run(self, report: Report) -> Ending:
         """Follow the job to its ending, and freeze its picture. `report` gets those that leave it running."""
         ending = self._follow(report)
         self._monitor.take_stacks(children=ending.reason != "proof", ending=ending)
         # The other nodes must save their pictures before we kill the ranks that theirs are connected to.
         seconds = 0 if ending.reason == "exited" else _FOR_PEERS
-        self._monitor.wait_for_peers(seconds, to_end=not ending.signal)
+        may_be_dead = not ending.signal and (ending.reason in ("stall", "timeout") or bool(ending.status))
+        self._monitor.wait_for_peers(seconds, to_end=not ending.signal, may_be_dead=may_be_dead)
         return ending
 
     def ask_to_stop(self, ending: Ending) -> None:
         """Pass a signal on, or as torchrun would, terminate the peers of a failed rank. Give handlers their turn."""
         job, launcher, monitor = self._job, self._launcher, self._monitor
         if not ending.signal and (job.is_watched or ending.reason != "exited"):
+            if ending.reason != "exited":
+                launcher.wind_down([rank.pid for rank in monitor.living()])
             return
         monitor.follow_again()
         launcher.send(ending.signal or signal.SIGTERM, to_group=True)
         # A scheduler's SIGTERM means that the command may go on for as long as it is getting somewhere.
         is_patient = job.is_watched and ending.signal != signal.SIGINT
-        idle = StallTimer(_FOR_IDLE_HANDLERS, monitor.busy_ranks, sample_stacks=lambda _: None)
+        idle = StallTimer(_FOR_IDLE_HANDLERS, monitor.work, sample_stacks=lambda _: None)
         asked_at, since_blocked, signals = self._clock(), Since(), len(self._signals)
         while len(self._signals) == signals and (
             monitor.living() or (job.is_watched and launcher.status is None)
@@ -86,48 +105,88 @@ class Supervisor:
             if is_over or (since_blocked(is_blocked, now) >= _FOR_BLOCKED_RANKS and is_blocked):
                 return
 
-    def _follow(self, report: Callable[[Ending], None]) -> Ending:
-        job, monitor, timeout = self._job, self._monitor, self._job.limits.timeout
-        stall = StallTimer(
-            job.limits.stall or DEFAULT_STALL, monitor.busy_ranks, monitor.sample_stacks, monitor.is_paused
-        )
+    def _follow(self, report: Report) -> Ending:
+        job, monitor, stall, timeout = self._job, self._monitor, self._stall, self._job.limits.timeout
         started = now = self._clock()
         stopwatch = Stopwatch(now)
-        reported: Ending | None = None  # a finding that left the job running, and still holds
-        reported_attempt, reported_at = None, 0.0
         while not self._signals:
             self._launcher.wait(poll_seconds(now - started, self._clock() - now))
             now = self._clock()
             monitor.refresh()
             if self._signals:
                 break
-            found = self._ended_elsewhere() or self._proven(now) or self._exited(now)
-            if self._has_stalled(stall, now) and not found:
-                found = Ending("stall", stall.limit)
-            if reported and (
-                monitor.current is not reported_attempt
-                or (reported.reason == "stall" and stall.moved_at != reported_at)
-            ):
-                reported = None
-            if found and self._ends_the_job(found):
-                return found
-            if timeout is not None and stopwatch.read(now) >= timeout:
-                found, timeout = reported or Ending("timeout", timeout), None
+            if elsewhere := self._ended_elsewhere():
+                return elsewhere
+            age, found = stopwatch.read(now), self._find(now)
+            if found and self._ends_the_job(found, age):
+                if found.reason == "exited" or not monitor.has_restarts_left():
+                    return found
+                self._report(report, found, age, LeftToRestart())
+                monitor.kill_for_restart(found)
+            elif timeout is not None and age >= timeout:
+                found, timeout = self._standing() or Ending("timeout", timeout), None
                 if not job.report_only:
                     return found
-            if found and (reported is None or (found.reason == "proof" and reported.reason != "proof")):
-                reported = None if found.reason == "timeout" else found
-                reported_attempt, reported_at = monitor.current, stall.moved_at
-                monitor.take_stacks(children=found.reason != "proof")
-                monitor.wait_for_peers(_FOR_PEERS, to_end=False)
-                report(found)
-        return (reported or Ending("signal"))._replace(signal=self._signals[0])
+                if found.reason == "timeout":
+                    self._report(report, found, age, LeftRunning())
+            elif found and self._is_news(found):
+                will_end = found.reason == "proof" and not job.report_only
+                self._report(report, found, age, LeftRunning(self._grace if will_end else 0.0))
+            elif self._has_waited_long(age) and not self._standing():
+                self._report(report, Ending("waiting", stall.limit), age, LeftRunning())
+        return (self._standing() or Ending("signal"))._replace(signal=self._signals[0])
 
-    def _ends_the_job(self, found: Ending) -> bool:
-        only_suspected = (
-            found.reason == "stall" and self._job.limits.stall is None and not self._ended_elsewhere()
+    def _find(self, now: float) -> Ending | None:
+        found = self._proven(now) or self._exited(now)
+        has_stalled = self._has_stalled(now)
+        self._forget_outdated_report(found)
+        return found or (Ending("stall", self._stall.limit) if has_stalled else None)
+
+    def _ends_the_job(self, found: Ending, age: float) -> bool:
+        job = self._job
+        if found.reason == "exited" or job.report_only:
+            return found.reason == "exited"
+        if found.reason == "stall":
+            return job.limits.stall is not None
+        if not self._grace or any(log.died for log in self._monitor.history.ranks.values()):
+            return True
+        # A wrong proof would cost a long job, and a right one may leave a rank writing its checkpoint.
+        since_report = age - self._reported.age if self._reported and not self._is_news(found) else 0.0
+        return min(since_report, self._stall.idle) >= self._grace
+
+    def _report(self, report: Report, found: Ending, age: float, note: Note) -> None:
+        monitor = self._monitor
+        if found.reason in ("proof", "stall"):
+            self._reported = _Reported(found, monitor.current, age, self._stall.moved_at)
+        self._waits.dismiss()
+        monitor.take_stacks(children=found.reason != "proof")
+        monitor.wait_for_peers(_FOR_PEERS, to_end=False)
+        report(found, note)
+
+    def _standing(self) -> Ending | None:
+        """A finding that left the job running, and still holds."""
+        return self._reported.ending if self._reported else None
+
+    def _is_news(self, found: Ending) -> bool:
+        standing = self._standing()
+        return standing is None or (found.reason == "proof" and standing.reason != "proof")
+
+    def _forget_outdated_report(self, found: Ending | None) -> None:
+        if reported := self._reported:
+            has_moved = self._stall.moved_at != reported.moved_at
+            is_still_proven = reported.ending.reason == "proof" and found is not None
+            if self._monitor.current is not reported.attempt or (has_moved and not is_still_proven):
+                self._reported = None
+
+    def _has_waited_long(self, age: float) -> bool:
+        """A job that stands still is about to be reported as a stall, which says more."""
+        monitor, history = self._monitor, self._monitor.history
+        return (
+            self._waits.has_waited_long(history, age)
+            and self._stall.idle < self._stall.limit / 2
+            and not any(log.paused for log in history.ranks.values())
+            and not monitor.is_paused(ask_stacks=True)
         )
-        return found.reason == "exited" or not (self._job.report_only or only_suspected)
 
     def _ended_elsewhere(self) -> Ending | None:
         """The ending for which another node has ended its ranks of the current attempt."""
@@ -141,7 +200,9 @@ class Supervisor:
     def _proven(self, now: float) -> Ending | None:
         for attempt in self._monitor.attempts:
             history = attempt.history
-            if history.is_running and self._proofs.setdefault(attempt, ProofTimer()).is_proven(history, now):
+            check_threads = functools.partial(self._monitor.check_threads, attempt)
+            timer = self._proofs.setdefault(attempt, ProofTimer())
+            if history.is_running and timer.is_proven(history, now, check_threads):
                 # What follows a failure is the business of the job's own launcher, which may restart it.
                 has_failed = any(
                     log.died or log.stopped_at for log in history.ranks.values() if not log.absent
@@ -194,9 +255,10 @@ class Supervisor:
             patience = _FOR_STRAGGLERS
         return self._since_exit(True, now) >= patience
 
-    def _has_stalled(self, stall: StallTimer, now: float) -> bool:
-        monitor, history = self._monitor, self._monitor.history
-        progress = sum(log.progress for attempt in monitor.attempts for log in attempt.history.ranks.values())
+    def _has_stalled(self, now: float) -> bool:
+        monitor, history, stall = self._monitor, self._monitor.history, self._stall
+        others = (attempt.history for attempt in monitor.attempts if attempt.history is not history)
+        progress = sum(log.progress for other in others for log in other.ranks.values())
         stalled = stall.has_stalled(
             history, now, (progress, *(p.work for p in monitor.peers.states.values()))
         )

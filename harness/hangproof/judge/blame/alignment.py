@@ -139,6 +139,8 @@ def _first_silent_swap(sources: Sources, a: Sequence[Call], b: Sequence[Call], l
     """The first position, below `length`, from which matching calls were paired out of order."""
     shared = set(map(_purpose, a)) & set(map(_purpose, b))
     for at in range(min(len(a), len(b), length)):
+        if a[at].op.endswith("barrier") and not a[at].site.label:
+            continue  # it carries nothing, so one is as good as another
         purposes = {_purpose(a[at]), _purpose(b[at])}
         if len(purposes) == 2 and purposes <= shared and _is_silent_swap(sources, a, b, at):
             return at

@@ -73,7 +73,9 @@ def difference(one: Call, other: Call) -> Difference | None:
         return "operation"
     if a.peer != b.peer:
         return "root"
-    if a.dtype != b.dtype:
+    if one.count == other.count == 0:
+        return None
+    if a.dtype != b.dtype and a.dtype and b.dtype:  # an empty tensor is recorded without one
         copies_bytes = "reduce" not in a.op
         if not (copies_bytes and (a.dtype in _BYTE_TYPES or b.dtype in _BYTE_TYPES)):
             return "dtype"

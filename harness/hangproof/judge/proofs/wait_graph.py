@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hangproof import frameworks
+from hangproof.model.frames import user_frames
 from hangproof.model.history import Call, History, RankLog, State, Wait
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN, Group
 
@@ -10,6 +11,8 @@ from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN, Group
 def needed_ranks(history: History, call: Call) -> set[int]:
     """Ranks that have not made their part of this call, and without which it cannot finish."""
     root = call.operation.peer
+    if history.is_aborted(call.group):  # the job deals with its own failures there
+        return set()
     if call.op in P2P_OPS:
         receiver = root if call.op == "send" else call.rank
         if call.partner or root == UNKNOWN or (call.group, receiver) in history.untracked_receivers:
@@ -27,15 +30,20 @@ def needed_ranks(history: History, call: Call) -> set[int]:
     return missing
 
 
-def endless_waits(history: History) -> list[Wait]:
-    """Open waits that provably never end: each needs a rank that has exited, or that is itself stuck."""
+def endless_waits(history: History, but_for_threads: bool = False) -> list[Wait]:
+    """Open waits that provably never end: each needs a rank that has exited, or that is itself stuck.
+
+    `but_for_threads` adds those that only another thread of a waiting rank could end.
+    """
     if not history.is_complete:
         return []
     gone = {rank for rank, log in history.ranks.items() if log.gone}
     needs = {wait: needed_ranks(history, wait.call) for wait in history.open_waits() if wait.is_blocking}
-    endless = {wait for wait, ranks in needs.items() if ranks}
+    endless = {wait for wait, ranks in needs.items() if ranks and not _may_be_caught(history, wait, ranks)}
     while True:
-        stuck = gone | {rank for rank, log in history.ranks.items() if _cannot_act(log, endless)}
+        stuck = gone | {
+            rank for rank, log in history.ranks.items() if _cannot_act(log, endless, but_for_threads)
+        }
         remaining = {wait for wait in endless if _is_held(wait.call, needs[wait], stuck)}
         if remaining == endless:
             break
@@ -73,10 +81,26 @@ def has_left(log: RankLog, group: Group) -> bool:
     return log.gone or group in log.destroyed
 
 
-def _cannot_act(log: RankLog, endless: set[Wait]) -> bool:
+def _cannot_act(log: RankLog, endless: set[Wait], but_for_threads: bool) -> bool:
     """Whether each of the rank's threads that could make a call is in one of these waits."""
     waits = list(log.waits.values())
-    return bool(waits) and endless.issuperset(waits) and len(waits) > max(w.other_threads for w in waits)
+    if but_for_threads or not waits:
+        return not endless.isdisjoint(waits)
+    if log.active_threads is not None:
+        return endless.issuperset(waits) and log.waits.keys() >= set(log.active_threads)
+    return endless.issuperset(waits) and len(waits) > max(wait.other_threads for wait in waits)
+
+
+def _may_be_caught(history: History, wait: Wait, needed: set[int]) -> bool:
+    """Whether the wait will raise for a peer that has finished, and the job may go on from that.
+
+    gloo raises once the peer's sockets are closed, which takes as long as any child of the peer lives.
+    """
+    call, peers = wait.call, (history.ranks[rank] for rank in needed)
+    if call.group.queues or call.op in FORMING_OPS or not any(log.gone and not log.died for log in peers):
+        return False
+    blocks = (block for frame in user_frames(wait.site.stack) for block in history.sources.blocks(frame))
+    return call.thread != 0 or any(block.catches for block in blocks)  # a future keeps its thread's exception
 
 
 def _is_held(call: Call, needed: set[int], stuck: set[int]) -> bool:
@@ -120,8 +144,15 @@ def pending_calls(history: History) -> dict[int, Call]:
     return pending
 
 
+def waits_for_peers(history: History) -> list[Wait]:
+    """The open waits whose calls some rank has yet to make."""
+    return [wait for wait in history.open_waits() if missing_ranks(history, wait.call)]
+
+
 def missing_ranks(history: History, call: Call) -> set[int]:
     """Ranks that have not made their part of this call, needed or not."""
+    if history.ranks[call.rank].has_aborted(call.group):
+        return set()
     return history.yet_to_call(call) if call.is_collective else needed_ranks(history, call)
 
 

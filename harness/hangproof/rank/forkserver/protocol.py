@@ -41,6 +41,7 @@ class StartCommand(NamedTuple):
     argv: tuple[str, ...]
     env: dict[str, str]
     cwd: str
+    outlives_us: bool = False  # it goes on if the supervisor or the server is killed
 
 
 class StartStore(NamedTuple):

@@ -46,7 +46,8 @@ def main(fd: int, modules: list[str]) -> NoReturn:
     except Exception:
         traceback.print_exc()
     finally:
-        server.kill_all(report_exits=False)
+        if not server.leaves_job_running:
+            server.kill_all(report_exits=False)
         for folder in preloaded.temporary_folders:
             folder.cleanup()
         os._exit(0)
@@ -71,6 +72,7 @@ class Server:
         self._channel = channel
         self._set_by_imports = set_by_imports
         self._children: set[int] = set()
+        self.leaves_job_running = False  # unless the supervisor asks for a kill
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         processes.adopt_orphans()
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -109,10 +111,12 @@ class Server:
         if isinstance(message, protocol.StartRank):
             self._fork(lambda: self._become_rank(message, fds))
         elif isinstance(message, protocol.StartCommand):
+            self.leaves_job_running = message.outlives_us
             self._fork(lambda: _become_command(message, fds))
         elif isinstance(message, protocol.StartStore):
             self._fork(lambda: _host_store(fds[0]))
         elif isinstance(message, protocol.KillAll):
+            self.leaves_job_running = False
             protocol.send(self._channel, protocol.Killed(self.kill_all(report_exits=True)))
         for fd in fds:
             os.close(fd)
@@ -138,7 +142,8 @@ class Server:
         pid = os.fork()
         if pid == 0:
             try:
-                processes.die_with(parent)
+                if not self.leaves_job_running:
+                    processes.die_with(parent)
                 os.setsid()  # as under torchrun
                 self._leave_server()
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -75,10 +75,12 @@ class Device:
             self._unfinished.append(task)
             self._main = [task] if holds else self._main
             if not self._streams:
-                DeviceThread(target=self._watch, daemon=True).start()
+                DeviceThread(target=self._watch, name="hangproof-watchdog", daemon=True).start()
             if stream not in self._streams:
                 self._streams[stream] = queue.SimpleQueue()
-                DeviceThread(target=self._work, args=[self._streams[stream]], daemon=True).start()
+                DeviceThread(
+                    target=self._work, args=[self._streams[stream]], name="hangproof-stream", daemon=True
+                ).start()
             self._streams[stream].put(task)
         return task
 

@@ -125,6 +125,7 @@ def _leaving(original: Callable[..., Any], group: Any = None) -> Any:
     """Record that the rank leaves its groups. NCCL may keep it in here until its peers come too."""
     recorder = state.recorder
     if recorder and (group is None or group is c10d.GroupMember.WORLD):
+        recorder.note(records.DESTROYED)
         for group_state in recorder.groups.states:
             if group_state.connected:
                 group_state.connected = False

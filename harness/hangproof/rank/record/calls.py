@@ -25,6 +25,12 @@ class GroupState:
         self.connected = False  # its backend queues calls, and has accepted one
         self.operations: dict[tuple[object, ...], int] = {}  # their ids in the ledger, by their arguments
 
+    def set_timeout(self, timeout_ms: int) -> None:
+        if timeout_ms != self.timeout_ms and self.operations:
+            # A queued operation is defined with its timeout. One is kept, by which records name the group.
+            self.operations = {(): next(iter(self.operations.values()))}
+        self.timeout_ms = timeout_ms
+
 
 class KnownGroups:
     """The process groups of one ledger. It keeps none of them alive."""
@@ -34,6 +40,7 @@ class KnownGroups:
         # By the id of a ProcessGroup, and then by the type of device.
         self.by_id: dict[int, tuple[weakref.ref[Any], dict[str, GroupState | None]]] = {}
         self.forming: dict[tuple[str, tuple[int, ...]], GroupState] = {}  # by name and members
+        self.formed_earlier: dict[tuple[str, tuple[int, ...]], int] = {}  # how often, before an `exec`
         self.incarnations: Counter[tuple[str, tuple[int, ...], str]] = Counter()
         self.store: GroupState | None = None  # for waits on a Store, which belong to no group
         self.next_name = "0"

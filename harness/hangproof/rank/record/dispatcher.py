@@ -118,10 +118,11 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
         group_state = None if device == "meta" else state_of(recorder, group, device)
         if group_state is None:
             return None
+        dtype = None if is_barrier or not count else tensor.dtype  # an empty tensor's makes no difference
         if not sized or (splits_at and (args[splits_at] or args[splits_at + 1])):
             count = UNKNOWN
         reduce_op = _reduce_op(thread.options, args[reduce_at]) if reduce_at else None
-        key = (op, None if is_barrier else tensor.dtype, reduce_op, args[peer_at] if peer_at else None)
+        key = (op, dtype, reduce_op, args[peer_at] if peer_at else None)
         operation = group_state.operations.get(key)
         if operation is None:
             operation = group_state.operations[key] = _define(recorder, group_state, *key)
@@ -133,7 +134,7 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
             pending = recorder.called(group_state, operation, count, caller, args[tag_at] if tag_at else None)
             if timeout_at and len(args) > timeout_at and args[timeout_at] > 0:
                 thread.last = (pending[0], args[timeout_at])
-        if cache and state.intercept is None and caller:
+        if cache and state.intercept is None and caller and (dtype or is_barrier):
             _cache_call(cache, recorder, group_state, group, op, operation, count, caller)
         return group_state
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from hangproof.ledger import exits, records
 from hangproof.rank.patching import when_imported, wrap, wrap_builtin
+from hangproof.rank.record.recorder import in_signal_handler
 from hangproof.rank.state import state
 
 __tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
@@ -53,13 +55,13 @@ def _hook_multiprocessing(module: ModuleType) -> None:
 def _shutting_down(original: Callable[[], None]) -> None:
     """Record why Python exits. It keeps an uncaught exception in `sys.last_value`, but nothing of a SystemExit."""
     if recorder := state.recorder:
-        length, definition, status = state.exit_request
+        length, definition, status, is_outside_handlers = state.exit_request
         error = getattr(sys, "last_value", None)
         if error and error.__traceback__ and not error.__traceback__.tb_frame.f_back:  # pytest sets it too
             recorder.failed(error)
             status = 1
         elif definition and length == recorder.writer.length:
-            recorder.note(records.FAILED, definition)
+            recorder.note(records.FAILED, definition, is_outside_handlers)
         else:
             status = 0
         recorder.note(records.EXITING)
@@ -72,7 +74,8 @@ def _exit(original: Callable[..., None], code: object = None) -> None:
         try:
             definition = recorder.sites.of_exit(sys._getframe(), code)
             status = code & 0xFF if isinstance(code, int) else int(code is not None)
-            state.exit_request = (recorder.writer.length, definition, status)
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+            state.exit_request = (recorder.writer.length, definition, status, not in_signal_handler(frames))
         except Exception as error:
             recorder.give_up(error)
     original(code)
@@ -84,5 +87,5 @@ def _exit_at_once(original: Callable[[int], None], status: int) -> None:
 
 
 def _note_status(status: object) -> None:
-    if state.identity and isinstance(status, int):
+    if state.identity and state.watch_folder and isinstance(status, int):
         exits.add(state.watch_folder, os.getpid(), exits.STATUS, status & 0xFF)

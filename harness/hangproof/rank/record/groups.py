@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
+from hangproof.ledger import records
 from hangproof.model.operations import QUEUEING_BACKENDS, Group
 from hangproof.rank.patching import wrap
 from hangproof.rank.record import accelerators, async_calls, rendezvous
@@ -21,6 +22,12 @@ from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.state import state
 
 _DEFAULT_TIMEOUT_MS = 30 * 60 * 1000
+_TIMEOUT_SETTERS = (
+    ("ProcessGroup", "set_timeout"),
+    ("Backend", "set_timeout"),
+    ("ProcessGroupGloo", "_set_default_timeout"),
+    ("ProcessGroupNCCL", "_set_default_timeout"),
+)
 
 
 def state_of(recorder: Recorder, group: Any, device: str) -> GroupState | None:
@@ -94,6 +101,35 @@ def install(on_default_group: Callable[[], None]) -> None:
     wrap(c10d, "_new_process_group_helper", forming)
     wrap(c10d, "_process_group_name", _naming)
     wrap(c10d, "rendezvous", _rendezvous)
+    wrap(c10d.ProcessGroup, "abort", _aborting)
+    for class_name, method in _TIMEOUT_SETTERS:
+        wrap(getattr(torch._C._distributed_c10d, class_name, None), method, _setting_timeout)
+
+
+def _aborting(original: Callable[..., Any], group: Any) -> Any:
+    """Record that the rank gives up on the group's calls, so that peers need not make them."""
+    __tracebackhide__ = True
+    if recorder := state.recorder:
+        try:
+            aborted = GroupState(_identify(recorder, group, ""), 0)
+            recorder.note(records.ABORTED, recorder.operation(aborted, "abort"))
+        except Exception as error:
+            recorder.give_up(error)
+    return original(group)
+
+
+def _setting_timeout(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Read every group's timeout again, as a backend does not know whose it is."""
+    __tracebackhide__ = True
+    result = original(*args, **kwargs)
+    if recorder := state.recorder:
+        for reference, by_device in list(recorder.groups.by_id.values()):
+            for device, group_state in by_device.items():
+                if group_state and (group := reference()) is not None:
+                    group_state.set_timeout(_backend_of(group, device)[1])
+        if state.call_cache:
+            state.call_cache.forget()
+    return result
 
 
 def _bound_device(backends: Iterable[str], device_id: Any) -> str | None:
@@ -161,6 +197,7 @@ def _forming_state(
     name, members = str(name), groups.members(ranks)
     if (name, members) not in groups.forming:
         group_state = groups.forming[name, members] = recorder.add_group(Group(name, members, 0, ""), 0)
+        group_state.next_sequence = groups.formed_earlier.get((name, members), 0)
         group_state.operations[()] = recorder.operation(
             group_state, "init_process_group" if is_default else "new_group"
         )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
+import inspect
 import itertools
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -17,22 +18,10 @@ from hangproof.ledger import records
 from hangproof.ledger.records import CALLED, HANDLING, REJECTED, RETURNED, WAIT_FAILED, WAITING
 from hangproof.ledger.writer import Writer
 from hangproof.model.operations import UNKNOWN, Group, Operation
-from hangproof.rank.record import loop_keys
+from hangproof.rank.record import loop_keys, other_threads
 from hangproof.rank.record.calls import CallArguments, GroupState, KnownGroups, Pending
 from hangproof.rank.record.sites import Sites
 
-# Threads of these libraries only move data or draw; they never call a collective.
-_IDLE_THREAD_MODULES = (
-    "tqdm.",
-    "multiprocessing.",
-    "torch.utils.data.",
-    "tensorboard",
-    "wandb.",
-    "rich.",
-    "pytest_timeout",
-    "torch._inductor.",
-    "hangproof.",
-)
 _thread_numbers = itertools.count(1)
 
 
@@ -65,8 +54,10 @@ class ThreadState:
 
 
 class PerThread(threading.local):
-    def __init__(self) -> None:
+    def __init__(self, numbers: dict[int, int]) -> None:
+        """`numbers` is shared by all threads, and gets each one's number under its `get_ident()`."""
         self.state = ThreadState()
+        numbers[threading.get_ident()] = self.state.number
 
 
 class Recorder:
@@ -78,7 +69,8 @@ class Recorder:
     def __init__(self, writer: Writer, detach: Callable[[Recorder], bool] = lambda _: True) -> None:
         self.writer = writer
         self.sites = Sites(writer)
-        self.local = PerThread()
+        self.thread_numbers: dict[int, int] = {}
+        self.local = PerThread(self.thread_numbers)
         self.groups = KnownGroups()
         self.started: dict[int, tuple[weakref.ref[Any], Pending]] = {}  # by the id of a Work
         self.steps = 0
@@ -157,21 +149,25 @@ class Recorder:
         try:
             site = self.sites.at(frame) if frame else 0
             number = self.local.state.number
-            others = _other_threads(number == 0) if _thread._count() else 0
-            self.writer.write(WAITING, number, site, others, pending[0], timeout_ms or pending[1])
+            self.writer.write(
+                WAITING, number, site, other_threads.count(), pending[0], timeout_ms or pending[1]
+            )
         except Exception as error:
             self.give_up(error)
 
     def waited(self, pending: Pending, failed: bool) -> None:
-        self.note(WAIT_FAILED if failed else RETURNED, index=pending[0])
+        self.note(WAIT_FAILED if failed else RETURNED, int(failed), pending[0])
 
     def failed(self, error: BaseException) -> None:
         """Record the exception that ends the user's code."""
-        self.note_exception(records.FAILED, error)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        self.note_exception(
+            records.FAILED, error, type(error) is SystemExit and not in_signal_handler(frames)
+        )
 
-    def note_exception(self, kind: int, error: BaseException) -> None:
+    def note_exception(self, kind: int, error: BaseException, index: int = 0) -> None:
         try:
-            self.note(kind, detail=self.sites.of_exception(error))
+            self.note(kind, self.sites.of_exception(error), index)
         except Exception as own:
             self.give_up(own)
 
@@ -231,23 +227,19 @@ def warn(reason: str) -> None:
         os.write(2, f"hangproof: warning: {reason}; the job goes on\n".encode(errors="replace"))
 
 
+def in_signal_handler(frames: list[FrameType]) -> bool:
+    """Python gives a handler the frame that it interrupted, which is how it is known. The outermost comes first."""
+    for caller, frame in zip(frames, frames[1:]):  # noqa: B905, RUF007  Python 3.8 loads this too.
+        values = list(frame.f_locals.values()) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else []
+        values += [item for value in values if type(value) is tuple for item in value[:3]]  # *args
+        if any(value is caller for value in values):
+            return True
+    return False
+
+
 def _is_autograd_thread() -> bool:
     """Whether this thread runs a backward pass for another, which waits. A GPU's always runs so."""
     own = (thread for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread))
     torch = sys.modules.get("torch")
     task = getattr(getattr(torch, "_C", None), "_current_graph_task_id", lambda: -1)
     return bool(task() != -1) and all(thread.ident != threading.get_ident() for thread in own)
-
-
-def _other_threads(is_main: bool) -> int:
-    """Count the other threads that could still make a collective."""
-    current = threading.main_thread().ident if is_main else threading.get_ident()
-    threads = threading.enumerate()
-    known = [thread for thread in threads if not isinstance(thread, threading._DummyThread)]
-    unknown = max(_thread._count() + 1 - len(known), 0)  # started with `_thread`
-    return unknown + sum(thread.ident != current and not _is_idle(thread) for thread in known)
-
-
-def _is_idle(thread: threading.Thread) -> bool:
-    owner = getattr(thread, "_target", None) or type(thread)
-    return str(getattr(owner, "__module__", "")).startswith(_IDLE_THREAD_MODULES)

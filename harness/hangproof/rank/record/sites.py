@@ -122,12 +122,17 @@ class Sites:
 
 
 def _main_thread_frame() -> FrameType | None:
+    return current_frames().get(threading.main_thread().ident or 0)
+
+
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread."""
     # On Python 3.11, a collection inside `_current_frames` deadlocks if it frees a `threading.local`.
     # Later releases do not collect in the middle of a C function, so this may go with 3.11.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return sys._current_frames().get(threading.main_thread().ident or 0)
+        return sys._current_frames()
     finally:
         if collecting:
             gc.enable()

@@ -2,8 +2,9 @@
 
     when the process starts     stack dumps, the sandbox; under watch, a launcher's waitpid and kill
     when it may be a rank       under watch, how it exits
-    when a ledger is opened     caught exceptions
-    when torch is imported      collectives, groups, waits, frameworks; under watch, the rank's identity
+    when a ledger is opened     caught exceptions, exec
+    when torch is imported      the responder thread, collectives, groups, waits, frameworks; under watch,
+                                the rank's identity
     when the default group forms, if the job has faults: the fault points
 
 A later patch of a function wraps an earlier one, so it runs first. Each stage imports its own modules, as most
@@ -19,8 +20,8 @@ import sys
 from hangproof.rank.patching import hide_modules_from_dynamo, when_imported
 from hangproof.rank.startup import launchers, stack_dumps
 from hangproof.rank.state import state
+from hangproof.rank.variables import OVERLAY
 
-OVERLAY = "HANGPROOF_OVERLAY"  # the sandbox's folder, in the trials of a hunt
 _OLDEST_TORCH = (2, 4)
 _OLDEST_PYTHON = (3, 9)
 
@@ -31,6 +32,18 @@ def to_any_process(ledgers: str) -> None:
         stack_dumps.answer_anonymously()
         state.install_once(stack_dumps.install)
     enter_sandbox(ledgers)
+    answer_for_threads()
+
+
+def answer_for_threads() -> None:
+    """Start the responder thread with torch, and so not in a process that has nothing to do with training."""
+    when_imported("torch", _start_responder)
+
+
+def _start_responder(_: object) -> None:
+    from hangproof.rank.threads import responder
+
+    responder.start()
 
 
 def enter_sandbox(ledgers: str) -> None:
@@ -61,15 +74,30 @@ def install_hooks() -> None:
 
 def open_ledger(folder: str, rank: int, world_size: int, **facts: object) -> None:
     """Start recording as this rank. `facts` go in the ledger's header."""
-    from hangproof.rank.record import exceptions
     from hangproof.rank.startup import ledger_files
 
     ledger_files.open_ledger(folder, rank, world_size, facts)
+    _patch_for_ledger()
+
+
+def resume_ledger(handover: str) -> None:
+    """Go on recording, in a rank that has replaced its program."""
+    from hangproof.rank.startup import reexec
+
+    if reexec.resume(handover):
+        _patch_for_ledger()
+        _prepare_possible_rank()
+
+
+def _patch_for_ledger() -> None:
+    from hangproof.rank.record import exceptions
+    from hangproof.rank.startup import reexec
+
     if state.stacks_fd is not None:
         state.install_once(stack_dumps.install)
     if state.recorder:
         # No earlier: it wraps sys.stdout, which a forked rank replaces, and it slows a process that catches much.
-        state.install_once(exceptions.install)
+        state.install_once(exceptions.install, reexec.install)
         _note_missing_patches()
 
 
@@ -106,12 +134,14 @@ def _patch_torch() -> None:
         from hangproof.rank.record import (
             accelerators,
             async_calls,
+            callbacks,
             calls,
             dispatcher,
             exceptions,
             groups,
             loop_keys,
             native,
+            other_threads,
             recorder,
             sites,
             waits,
@@ -119,12 +149,13 @@ def _patch_torch() -> None:
         from hangproof.rank.startup import teardown
 
         hide_modules_from_dynamo(recorder, calls, sites, exceptions, loop_keys, writer, frames)
-        hide_modules_from_dynamo(dispatcher, groups, waits, async_calls, accelerators)
+        hide_modules_from_dynamo(dispatcher, groups, waits, async_calls, accelerators, other_threads)
         state.call_cache = native.load(state)  # the next two leave repeated calls to it
         dispatcher.install()
         waits.install()
         groups.install(on_default_group=_inject_faults)
         async_calls.install()
+        callbacks.install()
         teardown.install()  # its exit handler comes before the job's own, and so runs after them
         for framework in FRAMEWORKS:
             framework.install_recording()

@@ -86,6 +86,7 @@ def _process_facts() -> dict[str, object]:
         "node": number("GROUP_RANK", "NODE_RANK", "SLURM_NODEID"),
         "per_node": number("LOCAL_WORLD_SIZE"),
         "restart": number("TORCHELASTIC_RESTART_COUNT"),
+        "max_restarts": number("TORCHELASTIC_MAX_RESTARTS"),
         # Each of torchrun's workers leads a session. Under other launchers, a later program may be this rank.
         "only": "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0) == os.getpid(),
     }

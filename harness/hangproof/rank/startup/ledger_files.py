@@ -29,6 +29,13 @@ def open_ledger(folder: str, rank: int, world_size: int, facts: dict[str, object
     state.recorder = Recorder(writer, detach=state.detach)
 
 
+def reopen_ledger(stem: str, written: int, defined: int) -> Recorder:
+    """Write on after these numbers of records and definitions."""
+    _listen(stem)
+    state.recorder = Recorder(Writer(stem, {}, written, defined), detach=state.detach)
+    return state.recorder
+
+
 def close_ledger() -> None:
     if state.recorder:
         state.recorder.writer.close()

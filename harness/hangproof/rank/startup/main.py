@@ -52,6 +52,7 @@ def run(assignment: Assignment) -> int:
         state.was_launched_as_rank = True
         attach.enter_sandbox(assignment.ledgers)
         attach.open_ledger(assignment.ledgers, assignment.rank, assignment.world_size)
+        attach.answer_for_threads()
     attach.install_hooks()
     try:
         _run_target(assignment.target)

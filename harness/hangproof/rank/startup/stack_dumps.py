@@ -1,4 +1,4 @@
-"""Answer the supervisor's requests for stacks, even while blocked in C++ or holding the GIL."""
+"""Have `faulthandler` write stacks: at a fatal signal, and as the supervisor's last resort before it kills a job."""
 
 from __future__ import annotations
 

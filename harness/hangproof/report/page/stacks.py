@@ -65,9 +65,9 @@ class Stacks:
             yield "Where it raised or exited", log.failure.stack
         elif last and (pending or not log.gone or log.died) and any(frame.line for frame in last.site.stack):
             yield _RECORDED, last.site.stack
-        for stack, thread in log.stacks:
-            if thread in _THREADS and innermost_user_frame(stack):
-                yield _THREADS[thread], stack
+        for entry in log.stacks:
+            if entry.kind in _THREADS and innermost_user_frame(entry.stack):
+                yield _THREADS[entry.kind], entry.stack
 
     def _within(self, budget: Budget, stacks: dict[Stack, list[int]]) -> Iterator[Element]:
         culprits = set(self._model.finding.culprits)

@@ -6,7 +6,6 @@ it. The `FIELDS` at the top of call_cache.cpp are all that it uses of Python's o
 
 from __future__ import annotations
 
-import _thread
 import importlib.machinery
 import importlib.util
 import os
@@ -16,6 +15,7 @@ from typing import Any, Protocol
 
 from hangproof.ledger import records
 from hangproof.model.cache import cache_folder
+from hangproof.rank.record import other_threads
 from hangproof.rank.record.calls import GroupState, Pending
 from hangproof.rank.record.recorder import Recorder
 
@@ -37,6 +37,9 @@ class CallCache(Protocol):
 
     def wrap_method(self, name: str, original: object, in_python: object, /) -> Callable[..., Any]:
         """Its version of one of the wrappers in waits.py, which it falls back on."""
+
+    def forget(self) -> None:
+        """Drop every cached call."""
 
     def remember(
         self,
@@ -78,5 +81,5 @@ def load(state: object) -> CallCache | None:
     except (OSError, ImportError):
         return None
     kinds = (records.CALLED, records.ACCEPTED, records.WAITING, records.RETURNED, records.HELD)
-    built_with = cache.connect(state, vars(torch.distributed.distributed_c10d), _thread._count)
+    built_with = cache.connect(state, vars(torch.distributed.distributed_c10d), other_threads.count)
     return cache if built_with == (*kinds, records.CAPACITY, records.RECORD.size) else None

@@ -410,6 +410,11 @@ PyObject* remember(PyObject*, PyObject* args) try {
   return nullptr;
 }
 
+PyObject* forget(PyObject*, PyObject*) {
+  if (latest) latest->cache.clear();
+  Py_RETURN_NONE;
+}
+
 PyObject* add_kernel(PyObject*, PyObject* args) {
   const char *name, *overload;
   Py_ssize_t data, group, reduce_op;
@@ -445,6 +450,7 @@ PyMethodDef functions[] = {
     {"connect", connect_to, METH_VARARGS, nullptr},
     {"add_kernel", add_kernel, METH_VARARGS, nullptr},
     {"remember", remember, METH_VARARGS, nullptr},
+    {"forget", forget, METH_NOARGS, nullptr},
     {"wrap_method", wrap_method, METH_VARARGS, nullptr},
     {},
 };

@@ -1,0 +1,1 @@
+"""Tell the supervisor what a process's threads are doing, without disturbing them."""
