@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import struct
 import time
 from pathlib import Path
@@ -40,19 +41,32 @@ def test_no_secret_and_no_tensor_is_stored(run_job, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "kept"),
     [
-        ("--hf-token=s3", "--hf-token=REDACTED"),
-        ("RANK=$r WORLD_SIZE=2 PASSWORD=1234", "RANK=$r WORLD_SIZE=2 PASSWORD=REDACTED"),
-        ("db.password=s3", "db.password=REDACTED"),
-        ("https://me:s3@host/data", "https://REDACTED@host/data"),
+        ("--secret-key hunter --key hunter --token_value=hunter", "--secret-key ? --key ? --token_value=?"),
+        ("--plain-name hunter hunter -phunter db.login=hunter", "--plain-name ? ? ? db.login=?"),
+        ("""--config '{"key": "hunter"}' -H 'Authorization: Bearer hunter'""", "--config ? -H ?"),
+        ("https://me:hunter@host/data --data=https://host/x?sig=hunter", "? --data=?"),
         (
-            "SITE='s 3' NCCL_DEBUG=INFO train --api_key s3 -v",
-            "SITE=REDACTED NCCL_DEBUG=INFO train --api_key REDACTED -v",
+            "--pin 1234 --password test --account 123456789 PASSWORD=1234",
+            "--pin ? --password ? --account ? PASSWORD=?",
         ),
-        ("--tokenizer=gpt2 --max-tokens 5 trainer.lr=0.1", "--tokenizer=gpt2 --max-tokens 5 trainer.lr=0.1"),
+        ("hunter== --token hunter=2 --token -ab $hunter", "? --token ? --token ? ?"),
+        ("train.py -m hunter --out hunter/run", "train.py -m ? --out ?"),
+        ("sh -c 'A=hunter sh train.py --a \"b hunter\"&wait'", "sh -c 'A=? sh train.py --a ?&wait'"),
+        (
+            "sh -c 'for r in 0 1; do RANK=$r NCCL_DEBUG=INFO sh train.py; done'",
+            "sh -c 'for ? in 0 1; do RANK=$r NCCL_DEBUG=INFO sh train.py; done'",
+        ),
+        (
+            "train.py --max-tokens 5 trainer.lr=1e-4 --use-auth --pin-memory true --devices 0,1 --backend=nccl",
+            None,
+        ),
+        ("sh -m torch.distributed.run --nnodes 1:4 --rdzv-endpoint node-3:29400 -m package.train", None),
     ],
 )
-def test_a_command_is_stored_without_its_secrets(given, kept):
-    assert redaction.without_secrets([given], {}) == [kept]
+def test_a_command_is_stored_with_only_what_is_harmless(tmp_path, given, kept):
+    (tmp_path / "train.py").touch()
+    expected = shlex.split(kept.replace("?", "REDACTED") if kept else given)
+    assert redaction.without_secrets(shlex.split(given), tmp_path) == expected
 
 
 def test_the_versions_are_those_of_the_python_that_the_job_ran(tmp_path):

@@ -15,10 +15,11 @@ from typing import Any
 from hangproof.ledger import plain_files, records
 from hangproof.model.errors import HangproofError
 from hangproof.model.faults import Fault, parse_all
+from hangproof.model.frames import before_copying
 from hangproof.model.history import History
 from hangproof.model.job import DEFAULT_STALL, Command, Function, Job
 from hangproof.runs.folder import RUN, RunFolder
-from hangproof.runs.redaction import ALLOWED_VARIABLES, without_secrets
+from hangproof.runs.redaction import ALLOWED_VARIABLES, job_without_secrets, without_secrets
 
 _PACKAGES = "hangproof torch lightning pytorch_lightning torchmetrics accelerate transformers".split()
 _SITE_FOLDER = re.compile(r"(.*/lib(?:64)?/python(3\.\d+)t?/(?:site|dist)-packages)/torch/")
@@ -44,14 +45,16 @@ def write(folder: RunFolder, job: Job, start: str, hash_seeds: Sequence[str]) ->
     given = {name: value for name, value in job.env.items() if name in allowed}
     given |= {"HANGPROOF_HASH_SEEDS": ",".join(hash_seeds)} if hash_seeds else {}
     variables = [f"{name}={shlex.quote(value)}" for name, value in given.items()]
-    words = ["pytest", test] if test and isinstance(job.target, Function) else _command(job)
+    words = (
+        ["pytest", test] if test and isinstance(job.target, Function) else _command(job_without_secrets(job))
+    )
     content = {
         "format": records.FORMAT,
         "backend": job.backend,
         "faults": [fault.spec for fault in job.faults],
-        "cwd": str(job.cwd),
+        "cwd": before_copying(str(job.cwd)),
         "test": test or None,
-        "replay": " ".join([*variables, shlex.join(without_secrets(words, env))]),
+        "replay": " ".join([*variables, shlex.join(map(before_copying, words))]),
         "environment": allowed,
         "versions": {"python": sys.version.split()[0], **_installed(tuple(sys.path))},
         "start": start,
@@ -102,7 +105,7 @@ def _command(job: Job) -> list[str]:
     """The command that runs this job again."""
     target, stall = job.target, job.limits.stall
     if isinstance(target, Function):
-        return list(sys.orig_argv)
+        return without_secrets(sys.orig_argv, job.cwd)
     options = {
         "-n": job.nproc,
         "--backend": job.backend,
