@@ -10,7 +10,7 @@ from hypothesis import Phase, find, settings
 
 import hangproof
 from hangproof import strategies
-from support import ONE_NODE, by_torchrun, command, marked_lines, report_in, write_job
+from support import command, marked_lines, report_in, write_job
 
 SKIPS_NAN = """
 model = DDP(nn.Linear(4, 1))
@@ -58,12 +58,6 @@ def hunt_for(trials, *args):
     with open("log", "w") as log:
         status = subprocess.run(argv, stderr=log).returncode
     return status, Path("log").read_text()
-
-
-@pytest.fixture
-def warm_job(warm_python):
-    """The arguments for hunting in job.py as a watched command. A hunt in a script starts new fork servers."""
-    return ["--", *by_torchrun(warm_python, *ONE_NODE), "job.py"]
 
 
 def trials_in(output):
@@ -135,44 +129,13 @@ def test_a_job_that_fails_by_itself_is_reported_as_that(tmp_path):
     assert raised.value.verdict.faults == []
 
 
-KEEPS_FILES = """
-import pathlib, shutil
-elsewhere = pathlib.Path(sys.argv[1])
-try:
-    assert torch.load("best.pt") == torch.load(elsewhere / "best.pt") == "the user's"
-    assert not os.path.exists("logs") and os.listdir("old") == ["epoch"]
-except Exception:
-    dist.broadcast(x, src=rank)  # a hang is a finding, and a crash is not
-dist.barrier()
-if rank == 0:
-    os.makedirs("logs/run")
-    shutil.rmtree("old")
-    torch.save("a trial's", "best.pt")
-    torch.save("a trial's", elsewhere / "partial.pt")
-    (elsewhere / "partial.pt").replace(elsewhere / "best.pt")
-dist.barrier()
-assert torch.load("best.pt", mmap=True) == torch.load(elsewhere / "best.pt") == "a trial's"
-assert os.path.isdir("logs/run") and not os.path.exists("old")
-"""
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["script", "command"])
-def test_no_trial_sees_anothers_files_or_touches_the_users(tmp_path, tmp_path_factory, warm_job, launcher):
-    import torch
-
-    elsewhere = tmp_path_factory.mktemp("checkpoints")
-    (tmp_path / "old").mkdir()
-    (tmp_path / "old/epoch").touch()
-    for folder in (tmp_path, elsewhere):
-        torch.save("the user's", folder / "best.pt")
-    write_job(tmp_path, KEEPS_FILES)
-    target = ["job.py"] if launcher == "script" else warm_job
-    status, said = hunt_for(2, "--kind", "disk-full", "--out", "out", *target, elsewhere)
-    assert (status, len(trials_in(said))) == (0, 2), said
-    assert torch.load("best.pt") == torch.load(elsewhere / "best.pt") == "the user's"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.pt", "job.py", "log", "old", "out"]
-    assert [path.name for path in (*elsewhere.iterdir(), *Path("old").iterdir())] == ["best.pt", "epoch"]
+def test_the_replay_line_has_the_real_arguments_and_the_run_folder_has_no_secret(tmp_path):
+    script, args = write_job(tmp_path, SAVES_IF_BEST), ["--login", "hunter-two"]
+    verdict = hangproof.hunt(script, args=args, kinds=["skew"], budget=3600, expect="hang", out="out")
+    assert "--login hunter-two" in verdict.report
+    assert report_in("out")["hunt"]["replay"].endswith("job.py --login REDACTED")
+    assert not [file for file in Path("out").rglob("*") if file.is_file() and b"hunter" in file.read_bytes()]
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from hangproof.model.job import DEFAULT_BUDGET, DEFAULT_STALL, DEFAULT_TIMEOUT, 
 from hangproof.model.verdict import Outcome, Verdict, as_json
 from hangproof.report import hunt as report
 from hangproof.runs.folder import RunFolder
+from hangproof.runs.redaction import job_without_secrets
 from hangproof.session import live
 from hangproof.session.result import Result
 
@@ -60,6 +61,8 @@ def hunt(
     seed = random.SystemRandom().randrange(10**6) if plan.seed is None else plan.seed
     with trials_of(job, seed) as trials:
         trials.html = plan.html
+        for warning in trials.warnings:
+            live.warn(warning)
         try:
             return _hunt(job, plan, trials, seed, out, home, say)
         except Interrupted as interrupted:
@@ -105,20 +108,28 @@ def _hunt(
 
     effort = report.Effort(trials.count - 1, time.monotonic() - started, seed)
     facts |= {"trials": effort.trials, **_coverage_json(coverage)}
-    set_apart = [
-        report.SetApart(
-            kind, other.result.verdict.summary, replay.command(job, other, limits) or other.specs[0]
-        )
-        for kind, other in coverage.apart.items()
-    ]
-    if hit is None:
-        result = replace(clean, verdict=replace(clean.verdict, summary=report.nothing_found_summary(effort)))
-        document = report.nothing_found(effort, _covered(coverage, kinds), set_apart)
-        return _publish(result.with_report(document), facts, out)
-    known_failures.add(hit.specs)
-    command = replay.command(job, hit, limits)
-    document = report.found(hit.result.report, effort, command, replay.test(job, hit, limits), set_apart)
-    return _publish(hit.result.with_report(document), facts | {"replay": command or None}, out)
+    if hit:
+        known_failures.add(hit.specs)
+
+    def write_up(named: Job) -> Result:
+        set_apart = [
+            report.SetApart(
+                kind, other.result.verdict.summary, replay.command(named, other, limits) or other.specs[0]
+            )
+            for kind, other in coverage.apart.items()
+        ]
+        if hit is None:
+            verdict = replace(clean.verdict, summary=report.nothing_found_summary(effort))
+            document = report.nothing_found(effort, _covered(coverage, kinds), set_apart)
+            return replace(clean, verdict=verdict).with_report(document)
+        command, test = replay.command(named, hit, limits), replay.test(named, hit, limits)
+        return hit.result.with_report(report.found(hit.result.report, effort, command, test, set_apart))
+
+    # The user needs the real arguments to replay it, but the run folder may be passed on.
+    shareable = job_without_secrets(job)
+    facts |= {"replay": replay.command(shareable, hit, limits) or None} if hit else {}
+    _publish(write_up(shareable), facts, out)
+    return write_up(job)
 
 
 def _covered(coverage: Coverage, kinds: Sequence[str]) -> report.Covered:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
 import shutil
 import tempfile
@@ -10,12 +11,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from hangproof.hunting.scratch_copy import ScratchCopy
+from hangproof.launch import mount_namespace
 from hangproof.launch.environment import HASH_SEEDS
 from hangproof.model import faults
-from hangproof.model.job import Job, Limits
+from hangproof.model.job import Command, Job, Limits
+from hangproof.rank.sandbox import layout
 from hangproof.rank.variables import OVERLAY
+from hangproof.report import hunt as report
 from hangproof.session import live
 from hangproof.session.result import Result
+
+_NAMESPACE = "HANGPROOF_NAMESPACE"
 
 
 class Interrupted(BaseException):
@@ -27,16 +34,20 @@ class Trials:
     def __init__(self, job: Job, scratch: Path, seed: int) -> None:
         self.count = 0
         self.html: bool | None = None  # for the runs that are kept
+        self.warnings: list[str] = []  # where the user's files are not safe
         self._scratch = scratch
+        self._copy: ScratchCopy | None = None
+        (scratch / layout.COMPILED).mkdir()
         env = {
             OVERLAY: str(scratch),
             "TMPDIR": str(scratch / "tmp"),
-            "TORCHINDUCTOR_CACHE_DIR": str(scratch / "compiled"),  # outlives the trials
+            "TORCHINDUCTOR_CACHE_DIR": str(scratch / layout.COMPILED),
             faults.VARIABLE: "[]",
         }
         if job.nproc:
             chance = random.Random(seed)
             env[HASH_SEEDS] = ",".join(str(chance.randrange(1, 2**32)) for _ in range(job.nproc))
+        job = self._isolate(job)
         self._job = replace(job, env={**env, **job.env})
 
     def run(
@@ -46,6 +57,8 @@ class Trials:
         for name in ("upper", "hidden", "tmp", "runs"):
             shutil.rmtree(self._scratch / name, ignore_errors=True)
         (self._scratch / "tmp").mkdir()
+        if self._copy:
+            self._copy.restore()
         self.count += 1
         job, out = self._job, out if home else self._scratch / "runs"
         html = self.html if home else False
@@ -54,6 +67,22 @@ class Trials:
         if result.signal:
             raise Interrupted(result)
         return result
+
+    def _isolate(self, job: Job) -> Job:
+        """The job in a mount namespace, or where that is not allowed, in a copy of its folder."""
+        try:
+            if os.environ.get(_NAMESPACE) == "0":
+                raise mount_namespace.Unavailable(f"{_NAMESPACE} is 0")
+            with mount_namespace.held(self._scratch, job.cwd) as namespace:
+                if namespace.uncovered:
+                    self.warnings.append(report.not_covered(namespace.uncovered))
+            if isinstance(job.target, Command):
+                self.warnings.append(report.STARTED_ELSEWHERE)
+            return replace(job, scratch=self._scratch)
+        except mount_namespace.Unavailable as error:
+            self._copy = ScratchCopy(job.cwd, self._scratch)
+            self.warnings.append(report.in_a_copy(str(error), [str(path) for path in self._copy.too_large]))
+            return self._copy.moved(job)
 
 
 @contextlib.contextmanager

@@ -50,11 +50,14 @@ class CommandLauncher(Launcher):
             return
         env = environment.for_watch(own, job, str(self._folder.ledgers), mark)
         server.job_mark = f"{environment.MARK}={mark}"
+        namespace = self._new_namespace()
         request: protocol.StartCommand | protocol.StartRank
         if isinstance(job.target, Command):
-            request = protocol.StartCommand(job.target.words, env, cwd, outlives_us=job.report_only)
+            request = protocol.StartCommand(job.target.words, env, cwd, job.report_only, namespace)
         else:
-            request = protocol.StartRank(Assignment(job.target, None, 0, ""), env, cwd, not server.can_fork)
+            request = protocol.StartRank(
+                Assignment(job.target, None, 0, ""), env, cwd, not server.can_fork, namespace
+            )
         with self._streams(None) as streams:
             server.ask(request, streams)
         self.command_pid, self.root_pid = server.wait_for_start(), server.process.pid

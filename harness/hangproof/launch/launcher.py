@@ -8,12 +8,13 @@ import os
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 
-from hangproof.launch import pool
+from hangproof.launch import mount_namespace, pool
 from hangproof.launch.leases import Lease
 from hangproof.launch.output import OutputPump
 from hangproof.launch.pool import ForkServer
 from hangproof.model.job import Job
 from hangproof.rank.forkserver.processes import send
+from hangproof.rank.sandbox import layout
 from hangproof.runs.folder import RunFolder
 
 
@@ -37,6 +38,7 @@ class Launcher(abc.ABC):
         self._servers: list[ForkServer] = []
         self._output = OutputPump(bool(echo))
         self._lease = Lease(job.python)
+        self._held = contextlib.ExitStack()
 
     @abc.abstractmethod
     def start(self, signals: Sequence[int]) -> None:
@@ -78,6 +80,14 @@ class Launcher(abc.ABC):
             self._servers = []
             self._output.finish()
             self._lease.give_back()
+            self._held.close()
+
+    def _new_namespace(self) -> int:
+        """The pid of a process in the mount namespace that the job is to run in; 0 if it needs none."""
+        if (scratch := self._job.scratch) is None:
+            return 0
+        shared = (self._folder.path, scratch / layout.COMPILED)
+        return self._held.enter_context(mount_namespace.held(scratch, self._job.cwd, *shared)).holder
 
     def _freeze(self, pids: Iterable[int]) -> None:
         """All stop before any dies, or the last to be killed reports the others' deaths."""

@@ -18,6 +18,7 @@ import psutil
 
 from hangproof.launch import environment, processes
 from hangproof.model.errors import HangproofError, ImportFailed
+from hangproof.rank import variables
 from hangproof.rank.anonymous import anonymous_file
 from hangproof.rank.forkserver import protocol
 from hangproof.rank.forkserver.processes import send
@@ -52,7 +53,8 @@ class ForkServer:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env={**env, "PYTHONHASHSEED": self.hash_seed, _SERVER_ID: self._id},
+                # It is no part of a job. Its children would inherit a responder thread and a sandbox.
+                env={**env, "PYTHONHASHSEED": self.hash_seed, _SERVER_ID: self._id, variables.WATCH: ""},
                 cwd=cwd,
                 start_new_session=True,  # Ctrl-C and a kill of our process group must leave it to clean up
             )

@@ -55,7 +55,7 @@ class RankLauncher(Launcher):
             self._servers[-1].ask(protocol.StartStore(), [listener.fileno()])
             self._store_pid = self._servers[-1].wait_for_start()
 
-        forks = bool(modules) and self._can_fork()
+        forks, namespace = bool(modules) and self._can_fork(), self._new_namespace()
         self.start_method = "fork" if forks else "spawn"
         for rank, (server, env) in enumerate(zip(self._servers, envs, strict=True)):
             self.hash_seeds.append(server.hash_seed if forks else environment.hash_seed(env))
@@ -64,7 +64,7 @@ class RankLauncher(Launcher):
             server.job_mark = f"TORCHELASTIC_RUN_ID={run_id}"
             assignment = Assignment(job.target, rank, job.nproc, str(folder.ledgers))
             with self._streams(rank) as streams:
-                server.ask(protocol.StartRank(assignment, env, str(job.cwd), spawn=not forks), streams)
+                server.ask(protocol.StartRank(assignment, env, str(job.cwd), not forks, namespace), streams)
         self._output.start()
         for rank, server in enumerate(self._servers):
             self.pids[rank] = server.wait_for_start()

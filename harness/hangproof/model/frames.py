@@ -16,6 +16,8 @@ LIBRARIES = frozenset(
     "tensorboard tensorboardX wandb mlflow absl rich loguru filelock huggingface_hub "
     "pytest _pytest pluggy xdist execnet pytest_timeout pytest_cov coverage hypothesis hangproof".split()
 )
+COPY_FOLDER = "hangproof-copy"  # a hunt may run the job in a copy, which has its absolute path below this
+_COPIED = re.compile(rf"/[^=]*/{COPY_FOLDER}(?=/)")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _ANY_STDLIB = re.compile(r"/lib(64)?/python3\.\d+t?/")  # a watched job may run another Python
@@ -52,7 +54,13 @@ def without_own_frames(frames: list[Frame]) -> Stack:
 
 def frame_at(file: str, line: int | None, function: str) -> Frame:
     """A frame of a file on this machine."""
+    file = before_copying(file)
     return Frame(file, line or 0, function, _library_of(file))
+
+
+def before_copying(path: str) -> str:
+    """The user's own path, for one in a hunt's copy of the working folder."""
+    return _COPIED.sub("", path) if COPY_FOLDER in path else path
 
 
 @functools.lru_cache(maxsize=4096)

@@ -95,6 +95,7 @@ class Job:
     gpus: int | None = 0  # how many to keep other jobs off; None for all. Our own NCCL ranks get one each
     report_only: bool = False  # never end it, whatever is found
     grace: float = 0.0  # after a proof, the seconds in which nothing must move before it is ended
+    scratch: Path | None = None  # run it in a mount namespace, and keep its changes to files in this folder
     python: str = sys.executable  # the one that runs a script, a module or a function
 
     def __post_init__(self) -> None:

@@ -10,6 +10,10 @@ from hangproof.model.wording import count_of, join_words
 from hangproof.report.document import Document, Line, headline, indented, joined
 
 _LISTED = 5
+STARTED_ELSEWHERE = (
+    "if the command starts processes through a daemon, as srun, ssh and docker do, those can change your files "
+    "from native code"
+)
 _POINTS = {"checkpoint": "checkpoint write", "batch": "DataLoader", "step": "optimizer step"}
 
 
@@ -38,6 +42,22 @@ class SetApart(NamedTuple):
     replay: str
 
 
+def not_covered(folders: Sequence[str]) -> str:
+    return f"trials can change your files in {_some_of(folders)}, where overlayfs does not work"
+
+
+def in_a_copy(reason: str, too_large: Sequence[str]) -> str:
+    also = f", and those that are too large to copy: {_some_of(too_large)}" if too_large else ""
+    return (
+        f"there is no mount namespace ({reason}), so trials run in a copy of the working folder. Native code and "
+        f"programs other than Python can still change your files at paths outside that copy{also}"
+    )
+
+
+def _some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:_LISTED]) + (f", and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
+
+
 def interrupted(runs: int, seed: int) -> Document:
     summary = f"the hunt was stopped after {count_of(runs, 'run')}, with seed {seed}"
     return [headline(Outcome.INTERRUPTED, "INTERRUPTED", summary)]
@@ -46,7 +66,7 @@ def interrupted(runs: int, seed: int) -> Document:
 def failed_without_faults(report: Document) -> Document:
     why = (
         "That is with no fault, so there was nothing to hunt for. If `hangproof run` "
-        "passes, native code may be missing files that the hunt keeps in its scratch layer."
+        'passes, the job may not work in the hunt\'s sandbox: see "Your files" in docs/hunting.md.'
     )
     return joined([report, [Line(why)]])
 
@@ -71,8 +91,7 @@ def nothing_found(effort: Effort, covered: Covered, apart: Sequence[SetApart]) -
     sites = [f"{kind} at {count_of(count, 'site')}" for kind, count in covered.sites.items()]
     lines = [f"Covered: {join_words(sites) or 'nothing'}."]
     if untried := covered.untried:
-        more = f", and {len(untried) - _LISTED} more" if len(untried) > _LISTED else ""
-        lines.append(f"Not covered, for lack of time: {', '.join(untried[:_LISTED])}{more}. Raise --budget.")
+        lines.append(f"Not covered, for lack of time: {_some_of(untried)}. Raise --budget.")
     for kind, point in covered.lacking.items():
         lines.append(f"Not covered: {kind}, as the job has no {_POINTS.get(point, f'{point} point')}.")
     lines += [f"Broke the job once, and not again: {' '.join(specs)}" for specs in covered.unconfirmed]

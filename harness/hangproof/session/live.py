@@ -120,7 +120,7 @@ class Session:
                 f"cannot run the {'command' if job.is_watched else 'job'}: {error}"
             ) from None
         if launcher.survivors:
-            _warn(f"could not kill the processes {launcher.survivors}")
+            warn(f"could not kill the processes {launcher.survivors}")
         else:
             self._monitor.shrink_ledgers()
         if job.nproc:
@@ -143,7 +143,7 @@ class Session:
     def _stand_aside(self, error: Exception, received: Sequence[int], started: float) -> Result:
         """A failure of our own must not end the user's job."""
         where = "".join(traceback.format_exception(error, limit=-_FRAMES_SHOWN))
-        _warn(f"an internal error has stopped the watching; the job goes on\n{where}")
+        warn(f"an internal error has stopped the watching; the job goes on\n{where}")
         timeout = None if self._job.report_only else self._job.limits.timeout
         deadline = math.inf if timeout is None else started + timeout
         in_time = wait_unwatched(
@@ -199,7 +199,7 @@ class Session:
         try:
             pages.write(result, self._folder)
         except Exception as error:  # the verdict stands without it, and ranks may yet have to be stopped
-            _warn(f"could not write the page: {error!r}")
+            warn(f"could not write the page: {error!r}")
         if self._folder.out is None:
             pruning.prune(self._folder.path.parent)
 
@@ -210,8 +210,8 @@ def kept_if_possible() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        _warn(f"the run folder is incomplete: {error}")
+        warn(f"the run folder is incomplete: {error}")
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     print(f"hangproof: warning: {message}", file=sys.stderr)

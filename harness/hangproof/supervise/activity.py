@@ -51,9 +51,8 @@ class ActivityMeter:
         self._blocks = blocks
         self._readings: dict[int, _Reading] = {}
         self._read_at = 0.0
-        self._polling_loops: dict[
-            int, Frame | None
-        ] = {}  # by thread: the last loop that it was seen to sleep in
+        # By thread: the last loop that it was seen to sleep in.
+        self._polling_loops: dict[int, Frame | None] = {}
 
     def measure(self, waiting: Mapping[int, Collection[int]], now: float) -> dict[int, Work]:
         """`waiting` has each process to look at, with the numbers of its threads that are in a recorded wait."""
@@ -97,10 +96,8 @@ class ActivityMeter:
         by_main_thread = used.is_heavy(own) or (own.has_io and main not in pollers)
 
         helpers = [thread for thread in threads if thread is not main]
-        is_main_asleep = (
-            not own.wakeups and blocked_in(pid, pid) == "sleep"
-        )  # and so it waits for none of them
-        if is_main_asleep:
+        is_main_asleep = not own.wakeups and blocked_in(pid, pid) == "sleep"
+        if is_main_asleep:  # and so it waits for none of them
             helpers = [thread for thread in helpers if thread.number > 0]
         polling = Usage.sum(used.threads[thread.id] for thread in helpers if thread in pollers)
         by_helpers = used.is_heavy(polling, _BUSY_SHARE_OF_POLLERS) or any(

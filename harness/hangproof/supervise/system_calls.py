@@ -16,7 +16,7 @@ _FUTEX_PRIVATE = 128
 
 
 def blocked_in(pid: int, thread_id: int) -> Blocked:
-    """ "other" also stands for a thread that is running, and for one that cannot be looked at."""
+    """A thread that is running, or that cannot be looked at, counts as "other" too."""
     try:
         with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
             number, *arguments = (int(field, 0) for field in file.read().split())

@@ -107,9 +107,8 @@ class WaitTimer:
 
     def has_waited_long(self, history: History, now: float) -> bool:
         is_due = any(self._looked_at < seen + self._limit <= now for seen in self._seen_at.values())
-        if (
-            is_due or now - self._looked_at >= self._limit / 8
-        ):  # seldom, as replaying NCCL's streams is costly
+        # Seldom, as replaying NCCL's streams is costly.
+        if is_due or now - self._looked_at >= self._limit / 8:
             self._looked_at = now
             waits = wait_graph.waits_for_peers(stream_replay.as_devices_see_it(history))
             # A thread may listen for a message that is not due yet.

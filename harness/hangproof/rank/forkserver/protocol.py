@@ -33,6 +33,7 @@ class StartRank(NamedTuple):
     env: dict[str, str]
     cwd: str
     spawn: bool
+    namespace: int  # the pid of a process whose mount namespace it joins, or 0
 
 
 class StartCommand(NamedTuple):
@@ -42,6 +43,7 @@ class StartCommand(NamedTuple):
     env: dict[str, str]
     cwd: str
     outlives_us: bool = False  # it goes on if the supervisor or the server is killed
+    namespace: int = 0
 
 
 class StartStore(NamedTuple):

@@ -20,6 +20,7 @@ from typing import NoReturn
 from hangproof.model.job import STOP_SIGNALS
 from hangproof.rank.forkserver import processes, protocol
 from hangproof.rank.forkserver.preload import preload
+from hangproof.rank.sandbox import mounts
 from hangproof.rank.startup import forked
 
 # A scheduler may send these to every process. The server must stay to clean up after the ranks.
@@ -165,7 +166,7 @@ class Server:
         os.close(self._wake)
 
     def _become_rank(self, request: protocol.StartRank, streams: list[int]) -> None:
-        _set_streams_and_folder(streams, request.cwd)
+        _set_streams_and_folder(streams, request)
         if request.spawn:
             fd = protocol.in_memory_file(request.assignment)
             os.set_inheritable(fd, True)
@@ -176,15 +177,17 @@ class Server:
         forked.run(request.assignment)
 
 
-def _set_streams_and_folder(streams: list[int], cwd: str) -> None:
+def _set_streams_and_folder(streams: list[int], request: protocol.StartRank | protocol.StartCommand) -> None:
     for target, stream in enumerate(streams):
         os.dup2(stream, target)
         os.close(stream)
-    os.chdir(cwd)
+    if request.namespace:
+        mounts.join(request.namespace)
+    os.chdir(request.cwd)
 
 
 def _become_command(request: protocol.StartCommand, streams: list[int]) -> None:
-    _set_streams_and_folder(streams, request.cwd)
+    _set_streams_and_folder(streams, request)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

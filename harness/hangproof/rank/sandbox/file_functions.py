@@ -1,12 +1,10 @@
 """In a trial of a hunt, route Python's and torch's file functions through an `Overlay`.
 
-The job reads the user's files where they are, and its writes end with the trial. A mount namespace would
-also catch native code, but containers seldom allow one.
+This is for a process that is not in the trial's mount namespace: there is none, or a daemon has started it.
 """
 
 from __future__ import annotations
 
-import builtins
 import functools
 import io
 import os
@@ -15,19 +13,19 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from hangproof.rank.patching import when_imported, wrap, wrap_builtin
+from hangproof.rank.patching import when_imported, wrap
+from hangproof.rank.sandbox import layout
 from hangproof.rank.sandbox.overlay import Overlay
+from hangproof.rank.sandbox.rebinding import wrap_everywhere
 from hangproof.rank.state import state
 
-# Native code loads what Python puts in the caches, so it has to be where it seems to be.
-_AS_THEY_ARE = ("/dev", "/proc", "/sys", "~/.cache", "~/.triton", "~/.nv")
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 def use_overlay(root: str, ledgers: str) -> None:
     """Keep this process's changes under `root`, but for those in the folder of ledgers."""
     if state.overlay is None:
-        state.overlay = Overlay(root, [os.path.realpath(os.path.expanduser(path)) for path in _AS_THEY_ARE])
+        state.overlay = Overlay(root, layout.shared_folders())
     if os.path.isabs(ledgers):
         state.overlay.untouched.append(os.path.realpath(ledgers))
 
@@ -38,8 +36,7 @@ def _overlay() -> Overlay:
 
 
 def install() -> None:
-    wrap_builtin(io, "open", _open)
-    builtins.open = io.open
+    wrap_everywhere(io, {"open": _open})
     changes = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
     arounds: dict[str, Callable[..., Any]] = {
         **dict.fromkeys(("stat", "statvfs", "access", "chdir", "listxattr", "getxattr"), _read),
@@ -53,14 +50,10 @@ def install() -> None:
         "listdir": _listdir,
         "scandir": _scandir,
     }
-    for name, around in arounds.items():
-        original = getattr(os, name)
-        wrap_builtin(os, name, around)
-        for supported in (os.supports_follow_symlinks, os.supports_fd, os.supports_dir_fd):
-            if original in supported:
-                supported.add(getattr(os, name))
+    wrap_everywhere(os, arounds)
     when_imported("torch.serialization", _patch_torch)
-    when_imported("safetensors.torch", _patch_safetensors)
+    when_imported("torch.jit", _patch_torchscript)
+    when_imported("safetensors", _patch_safetensors)
     when_imported("torch.distributed.rendezvous", _patch_rendezvous)
 
 
@@ -71,11 +64,31 @@ def _patch_torch(module: ModuleType) -> None:
         vars(torch)["load"] = module.load
 
 
-def _patch_safetensors(module: ModuleType) -> None:
-    wrap(
-        module, "serialize_file", lambda original, data, name, **more: original(data, _to_write(name), **more)
-    )
-    wrap(module, "safe_open", lambda original, name, **more: original(_to_read(name), **more))
+def _patch_torchscript(_: ModuleType) -> None:
+    native = sys.modules["torch._C"]
+
+    def save(original: Callable[..., Any], script: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(script, _to_write(filename), *args, **kwargs)
+
+    def load(original: Callable[..., Any], unit: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(unit, _to_read(filename), *args, **kwargs)
+
+    wrap(native.ScriptModule, "save", save)
+    wrap(native.ScriptFunction, "save", save)
+    wrap(native, "import_ir_module", load)
+
+
+def _patch_safetensors(package: ModuleType) -> None:
+    def save(original: Callable[..., Any], tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(tensors, _to_write(filename), *args, **kwargs)
+
+    def load(original: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(_to_read(filename), *args, **kwargs)
+
+    # Those that are imported later take the functions from the package.
+    for module in filter(None, [package, *map(sys.modules.get, ("safetensors.torch", "safetensors.numpy"))]):
+        wrap(module, "serialize_file", save)
+        wrap(module, "safe_open", load)
 
 
 def _patch_rendezvous(module: ModuleType) -> None:

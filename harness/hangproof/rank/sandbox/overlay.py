@@ -11,12 +11,15 @@ import os
 import posix  # the functions themselves: those in `os` are about to be replaced
 import stat
 
+from hangproof.model.frames import COPY_FOLDER
+
 _MAX_LINKS = 40  # as many as Linux follows in one path
 
 
 class Overlay:
     def __init__(self, root: str, untouched: list[str]) -> None:
         self.upper, self._hidden = os.path.join(root, "upper"), os.path.join(root, "hidden")
+        self._copy = os.path.join(root, COPY_FOLDER)  # used as it is, but links lead out of it
         self.untouched = [root, *untouched]  # folders that are used as they are
 
     def logical(self, path: str, follow: bool = True) -> str | None:
@@ -29,13 +32,15 @@ class Overlay:
                     done = done.rpartition("/")[0]
                 continue
             done = "" if f"{done}/{name}" == self.upper else f"{done}/{name}"
-            if done in self.untouched and not os.path.join(done, *todo[::-1]).startswith(self.upper):
+            if done in self.untouched and not os.path.join(done, *todo[::-1]).startswith(
+                (self.upper, self._copy)
+            ):
                 return None
             if done and (follow or any(todo)) and links < _MAX_LINKS and self._is_link(done):
                 target, links = posix.readlink(self.read(done)), links + 1
                 done = "" if target.startswith("/") else done.rpartition("/")[0]
                 todo += target.split("/")[::-1]
-        return done or "/"
+        return None if done.startswith(self._copy) else done or "/"
 
     def read(self, path: str) -> str:
         """Where the path's content is now."""

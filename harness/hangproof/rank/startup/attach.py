@@ -49,10 +49,13 @@ def _start_responder(_: object) -> None:
 def enter_sandbox(ledgers: str) -> None:
     """This precedes the ledger, and the fault points: a write that a fault cuts short is in the sandbox."""
     if root := os.environ.get(OVERLAY):
-        from hangproof.rank.sandbox import file_functions
+        from hangproof.rank.sandbox import file_functions, layout, renames
 
-        file_functions.use_overlay(root, ledgers)
-        state.install_once(file_functions.install)
+        if os.path.exists(os.path.join(root, layout.MARK)):
+            state.install_once(renames.install)
+        else:
+            file_functions.use_overlay(root, ledgers)
+            state.install_once(file_functions.install)
 
 
 def to_watched_process(ledgers: str) -> None:
