@@ -224,6 +224,9 @@ if rank == 0:
     print(all_reduce(x, "sum", dist.group.WORLD) + 1)  # here
 dist.barrier()
 """, "extra-collective", [0]),
+    case("last arm of a 400-way elif", "if rank == 999:\n    pass\n" + "".join(
+        f"elif rank == {n}:\n    pass\n" for n in range(400, 1, -1)
+    ) + "elif rank == 1:\n    dist.all_reduce(x)  # here\ndist.barrier()\n", "extra-collective", [1]),
     case("monitored barrier", """
 if rank == 0:
     dist.monitored_barrier()  # here
@@ -313,6 +316,26 @@ def test_inferred(judge_job, body, nproc, outcome, cause, culprits):
     assert_diagnosed(verdict, outcome, cause, culprits)
     assert not verdict.certain
     assert "(not certain)" in verdict.report
+
+
+UNANSWERED = [
+    case("its errors are caught", """
+import contextlib
+for _ in range(2 + 2 * rank):
+    with contextlib.suppress(RuntimeError):
+        dist.barrier()  # here
+""", "uneven-steps", [0], outcome="desync"),
+    case("nobody waits for it", """
+dist.barrier()
+if rank == 1:
+    work = dist.all_reduce(x, async_op=True)  # here
+""", "extra-collective", [1], outcome="desync"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("body", "nproc", "outcome", "cause", "culprits"), UNANSWERED)
+def test_a_call_that_no_peer_made_counts_although(judge_job, body, nproc, outcome, cause, culprits):
+    assert_diagnosed(judge_job(body, nproc), outcome, cause, culprits)
 
 
 @pytest.mark.parametrize("op", ["dist.barrier()", "dist.recv(x, 1)"], ids=["mismatch", "endless wait"])

@@ -127,6 +127,44 @@ if rank == 0:
         pass
 dist.barrier()
 """,
+    "timeout that is lowered after the first call": """
+from datetime import timedelta
+probe = dist.new_group()
+dist.barrier(probe)
+dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), probe)
+if rank == 0:
+    try:
+        dist.barrier(probe)
+    except RuntimeError:
+        pass
+dist.barrier()
+""",
+    "empty tensors of different types": """
+found = torch.tensor([]) if rank else torch.empty(0, dtype=torch.long)
+dist.all_gather([found.clone() for _ in range(world)], found)
+dist.all_reduce(found)
+dist.barrier()
+""",
+    "barriers that trade places": """
+def in_turn(first):
+    if rank != first:
+        dist.barrier()
+    print("cached")
+    if rank == first:
+        dist.barrier()
+in_turn(0)
+in_turn(world - 1)
+""",
+    "signal that reloads the settings": """
+import signal
+def main():
+    signal.signal(signal.SIGHUP, lambda *_: print("reloaded"))
+    for step in range(4):
+        if (rank, step) == (0, 1):
+            signal.raise_signal(signal.SIGHUP)
+        dist.all_reduce(x)
+raise SystemExit(main())
+""",
     "caught loss of a peer": """
 dist.barrier()
 if rank == 0:
@@ -235,3 +273,29 @@ def test_passes(run_job, body):
 def test_work_outside_collectives_is_progress(run_job, work):
     body = f"import subprocess\nend = time.monotonic() + 3.5\nif rank == 0:\n    {work}\ndist.barrier()\n"
     assert run_job(body, stall=2).outcome == "pass"
+
+
+def test_a_socket_that_a_child_keeps_open_delays_the_error_and_is_no_hang(run_job):
+    verdict = run_job("""
+        dist.barrier()
+        if rank == 1:
+            time.sleep(1.5 * (os.fork() == 0))
+            os._exit(0)
+        try:
+            dist.recv(x, 1)
+        except RuntimeError:
+            pass
+    """)
+    assert verdict.outcome == "pass", verdict.report
+
+
+def test_a_call_on_a_group_that_is_then_aborted_need_not_be_answered(run_job):
+    verdict = run_job("""
+        from datetime import timedelta
+        side = dist.new_group(timeout=timedelta(seconds=1))
+        if rank == 0:
+            dist.all_reduce(x, group=side, async_op=True)
+        side.abort()
+        dist.barrier()
+    """)
+    assert verdict.outcome == "pass", verdict.report

@@ -1,6 +1,7 @@
 """When the supervisor reports, and when it ends a job. Times are those of the job's own clock, and cost nothing."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -116,6 +117,98 @@ def test_report_only_ends_nothing_until_it_is_signalled(tmp_path):
     assert outcomes(job) == [("hang", True), ("hang", False)]
     assert (result.signal, job.sent) == (signal.SIGTERM, [(near(40), signal.SIGTERM)])
     assert job.closed_at == near(40.5), "no handler can run in ranks that are provably blocked"
+
+
+def test_with_a_grace_a_proof_is_reported_at_once_and_ends_the_job_later(tmp_path):
+    job = ScriptedJob(tmp_path, watched=True, grace=10)
+    mismatched(job)
+    job.supervise()
+    assert outcomes(job) == [("hang", True), ("hang", False)]
+    assert (job.announced[0][0], job.closed_at) == (near(0), near(10, late_by=2.2))
+
+
+def test_the_grace_lasts_while_a_rank_still_works(tmp_path):
+    job = ScriptedJob(tmp_path, watched=True, grace=10)
+    zero, one, two = job.add_ranks(3)
+    zero.enter("barrier", line=3)
+    one.enter("all_reduce", line=5)
+    two.is_busy = True
+    job.at(25, lambda: setattr(two, "is_busy", False))
+    assert (job.supervise().verdict.outcome, job.closed_at) == ("hang", near(33, late_by=4.2))
+
+
+def test_a_cycle_becomes_a_proof_when_the_last_thread_that_could_end_it_has_gone(tmp_path):
+    job = ScriptedJob(tmp_path, watched=False)
+    zero, one = job.add_ranks()
+    zero.enter("recv", line=3, peer=1)
+    one.enter("recv", line=3, peer=0)
+    one.has_an_active_thread = True
+    job.at(7, lambda: setattr(one, "has_an_active_thread", False))
+    assert (job.supervise().verdict.certain, job.closed_at) == (True, near(7, late_by=0.6))
+
+
+@both_ways
+def test_a_long_wait_for_a_rank_that_works_is_reported_once_and_ends_nothing(tmp_path, watched):
+    job = ScriptedJob(tmp_path, watched, stall=5)
+    zero, one = held_up(job)
+    one.is_busy = True
+    finish(job, 30, zero, one)
+    job.supervise()
+    (when, waiting), (_, last) = job.announced
+    assert (when, waiting.left_running, last.verdict.outcome) == (near(5, late_by=0.8), True, "pass")
+    assert waiting.verdict.summary.startswith("rank 0 waited for 5 s in barrier for rank 1")
+
+
+@pytest.mark.parametrize(("restart", "outcome"), [(1, "pass"), (2, "hang")])
+def test_hung_ranks_are_killed_for_torchrun_only_while_it_has_restarts_left(tmp_path, restart, outcome):
+    job = ScriptedJob(tmp_path, watched=True)
+    zero, one = job.add_ranks(job="first", restart=restart, max_restarts=2)
+    zero.enter("barrier", line=3)
+    one.enter("all_reduce", line=5)
+
+    def start_again():
+        ranks = job.add_ranks(job="second", restart=restart + 1, max_restarts=2, opened=1)
+        job.at(6, *(rank.exit for rank in ranks), job.exit)
+
+    job.at(5, start_again)
+    assert job.supervise().verdict.outcome == outcome
+    assert job.sent == ([(near(0), signal.SIGKILL)] if outcome == "pass" else [])
+
+
+def test_a_failure_of_our_own_leaves_a_watched_job_to_finish(tmp_path, monkeypatch, capsys):
+    job = ScriptedJob(tmp_path, watched=True)
+    monkeypatch.setattr(job, "stacks", lambda *_, **__: 1 / 0)
+    zero, one = mismatched(job)
+    job.at(20, zero.exit, one.exit, lambda: job.exit(3))
+    result = job.supervise()
+    assert (result.verdict.outcome, result.status, job.sent, job.closed_at) == (
+        "inconclusive",
+        3,
+        [],
+        near(20),
+    )
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("killed", "status", "outcome"), [(2, 0, "pass"), (2, 1, "crash"), (1, 0, "crash")])
+def test_killed_ranks_are_done_only_if_all_were_killed_and_the_launcher_reports_success(
+    tmp_path, killed, status, outcome
+):
+    job = ScriptedJob(tmp_path, watched=True)
+    for rank in job.add_ranks():
+        rank.enter("barrier", line=3)
+        rank.leave()
+        job.at(1, lambda rank=rank: rank.exit(-signal.SIGKILL * (rank.rank < killed)))
+    job.at(2, lambda: job.exit(status))
+    assert job.supervise().verdict.outcome == outcome
+
+
+def test_a_record_that_the_job_deleted_is_said_to_be_lost(tmp_path):
+    job = ScriptedJob(tmp_path, watched=True)
+    job.at(1, lambda: shutil.rmtree(job.folder.path))
+    finish(job, 2, *held_up(job))
+    verdict = job.supervise().verdict
+    assert (verdict.outcome, verdict.summary[:19]) == ("inconclusive", "the record was lost")
 
 
 def test_a_crash_ends_our_own_ranks_as_torchrun_would(tmp_path):

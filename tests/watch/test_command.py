@@ -227,3 +227,33 @@ def test_a_crash_that_no_launcher_acts_on_is_the_verdict(watch, tmp_path):
     """
     verdict = watch(by_shell(write_job(tmp_path, body)), stall=1)
     assert (verdict.summary, verdict.exit_codes) == ("rank 1 exited with status 3", [None, 3])
+
+
+CANCELS_ITS_STEP = """
+import os, time
+alive, kept_open = os.pipe()
+if os.fork() == 0:
+    os.close(kept_open)
+    os.read(alive, 1)
+    time.sleep(0.2)
+    open("cancelled", "w")
+    os._exit(0)
+time.sleep(999)
+"""
+
+
+def test_a_launchers_helper_gets_to_clean_up_as_sruns_does(watch, tmp_path):
+    assert watch([*PYTHON, CANCELS_ITS_STEP], timeout=1.5).outcome == "timeout"
+    assert (tmp_path / "cancelled").exists()
+    assert not processes_in(tmp_path)
+
+
+def test_under_report_only_the_job_and_its_output_outlive_a_killed_supervisor(tmp_path):
+    script = "touch ready; until [ -e go ]; do sleep 0.05; done; echo still here && touch done"
+    with started("watch", "--report-only", "--", "sh", "-c", script, cwd=tmp_path) as supervisor:
+        wait_until((tmp_path / "ready").exists)
+        supervisor.kill()
+    time.sleep(0.5)  # in which a fork server would kill what its supervisor has left
+    (tmp_path / "go").touch()
+    wait_until((tmp_path / "done").exists, 20)
+    assert "still here" in (tmp_path / "log").read_text()

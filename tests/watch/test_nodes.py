@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 
+import psutil
 import pytest
 
 from support import (
@@ -140,6 +141,24 @@ def test_ctrl_c_on_one_node_shows_the_ranks_of_both(warm_python, tmp_path):
         assert nodes[0].wait() == 128 + signal.SIGINT
         assert nodes[1].poll() is None  # an elastic job may go on without a node
     assert "ranks 0 and 1:" in (tmp_path / "log-0").read_text()
+
+
+@pytest.mark.slow
+def test_a_node_that_dies_is_named_and_the_loop_is_not_blamed(warm_python, tmp_path):
+    body = (
+        ONCE_THEY_HAVE_MET
+        + "while True:\n    dist.all_reduce(x)\n    open(f'pid-{rank}-{os.getpid()}', 'w')\n"
+    )
+    with two_nodes(warm_python, tmp_path, body + "    time.sleep(0.05)\n", ["shared", "shared"]) as nodes:
+        (file,) = wait_until(lambda: list(tmp_path.glob("pid-1-*")))
+        supervisor = psutil.Process(nodes[1].pid)
+        node = [supervisor, *supervisor.children(recursive=True), psutil.Process(int(file.name[6:]))]
+        for end in (psutil.Process.suspend, psutil.Process.kill):  # so that none sees another go
+            for process in set(node):
+                end(process)
+        assert nodes[0].wait() == 1
+    report = report_in(tmp_path / "shared")
+    assert (report["summary"][:23], report["sites"]) == ("node 1 (rank 1) is dead", []), report["report"]
 
 
 @contextlib.contextmanager

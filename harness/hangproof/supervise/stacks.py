@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -79,9 +80,10 @@ def _sample(pids: list[int], may_signal: bool) -> dict[int, list[Sample]]:
         pid: [Sample(pid, thread.id, thread.stack) for thread in answer.threads]
         for pid, answer in responders.ask(pids, STACKS, _ANSWER_SECONDS).items()
     }
-    if silent := [pid for pid in pids if pid not in found]:
+    if (silent := [pid for pid in pids if pid not in found]) and (program := _find_py_spy()):
         with ThreadPoolExecutor() as pool:
-            found |= {pid: own for pid, own in zip(silent, pool.map(_by_py_spy, silent), strict=True) if own}
+            dumps = pool.map(functools.partial(_by_py_spy, program), silent)
+            found |= {pid: own for pid, own in zip(silent, dumps, strict=True) if own}
     if may_signal:
         found |= _by_signal([pid for pid in pids if pid not in found])
     return found
@@ -92,15 +94,17 @@ def _is_attached(pid: int) -> bool:
     return processes.catches(pid, DUMP_SIGNAL)
 
 
-def _by_py_spy(pid: int) -> list[Sample]:
+def _find_py_spy() -> str | None:
+    """Not from several threads at once: the first use of `sysconfig` is not thread-safe."""
     folders = [
         sysconfig.get_path("scripts"),
         sysconfig.get_path("scripts", "posix_user"),
         *os.get_exec_path(),
     ]
-    program = shutil.which("py-spy", path=os.pathsep.join(folders))
-    if program is None:
-        return []
+    return shutil.which("py-spy", path=os.pathsep.join(folders))
+
+
+def _by_py_spy(program: str, pid: int) -> list[Sample]:
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
     try:
         dump = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PY_SPY_SECONDS)
