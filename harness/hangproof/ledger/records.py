@@ -24,9 +24,8 @@ GAVE_UP = ".gave-up"  # the signals file, renamed when recording stops: that nee
 CALLED = 1  # detail: operation. index: sequence number or tag. count: elements
 ACCEPTED = 2  # index: the number of the CALLED record, as in the five below
 REJECTED = 3
-WAITING = (
-    4  # detail: other threads and callbacks. count: timeout in milliseconds. site: 0 if that of the call
-)
+# detail: other threads and callbacks. count: timeout in milliseconds. site: 0 if that of the call
+WAITING = 4
 RETURNED = 5
 WAIT_FAILED = 6  # detail: 1, so that it has a time
 DROPPED = 7
@@ -34,22 +33,18 @@ FORWARD = 8
 STEP = 9  # count: optimizer steps so far
 EPOCH = 10  # count: the epoch that starts
 HANDLING = 11  # detail: the exception in flight during the thread's next call
-FAILED = 12  # detail: the exception that ended the user's code. index: 1 for a `sys.exit` outside any signal handler
+# detail: the exception that ended the user's code. index: 1 for a `sys.exit` outside any signal handler
+FAILED = 12
 EXITING = 13
-NEXT_SEQUENCE = (
-    14  # detail: an operation. index: its group's next sequence number. Repeated, as the ring wraps
-)
+# detail: an operation. index: its group's next sequence number. Repeated, as the ring wraps
+NEXT_SEQUENCE = 14
 LOADER = 15  # a pass over a DataLoader starts
 CAUGHT = 16  # detail: an exception that the user's code caught
 STOPPING = 17  # site: the user's line that asked a framework to stop training, labelled with what it set
-UNWINDING = (
-    18  # detail: the exception in flight as the main thread starts to wait for something; 0 afterwards
-)
+UNWINDING = 18  # detail: the exception in flight as the main thread starts to wait; 0 afterwards
 THREAD_DIED = 19  # detail: the exception that ended another thread
 POINT = 20  # site: where a fault could be aimed, labelled with the point. count: its nth. Only with faults
-FAULT = (
-    21  # site: where a fault fires. index: its place in the list. count: 1 if it pauses the rank for a time
-)
+FAULT = 21  # site: where it fires. index: its place in the list. count: 1 if it pauses the rank for a time
 FAULT_OVER = 22
 # Only on backends that queue their calls. index: the number of a CALLED record.
 HELD = 23  # the device's later work waits for the call

@@ -167,9 +167,8 @@ class RankLog:
     failed_wait: Wait | None = None  # the latest, unless a later wait succeeded
     progress: int = 0  # grows with each call, wait and training-loop event
     moved_at: int = 0  # the number of the latest such record
-    advances: int = (
-        0  # grows with training-loop events and the main thread's calls, but not its waits on a store
-    )
+    # Grows with training-loop events and the main thread's calls, but not with its waits on a store.
+    advances: int = 0
     thread_calls: Counter[int] = field(default_factory=Counter)  # the same for each other thread
     thread_check: ThreadCheck | None = None
     collectives: int = 0

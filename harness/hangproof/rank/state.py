@@ -29,9 +29,7 @@ class ProcessState:
         self.identity: tuple[int, int] | None = None  # the rank and the world size
         self.start_thread = _thread.start_new_thread  # taken before the job runs, as gevent replaces it
         self.responder_fds: dict[int, int] = {}  # each with its inode
-        self.callbacks: set[int] = (
-            set()
-        )  # the ids of those that are attached to a future, and have yet to run
+        self.callbacks: set[int] = set()  # the ids of those that a future has yet to run
         self.stacks_fd: int | None = None
         self.dumps_fatal_signals = False
         self.wakeup_fd: int | None = None  # ours, where Python notes the signals that the job handles
