@@ -38,7 +38,7 @@ def faults(
     def learn() -> st.SearchStrategy[list[str]]:
         with trials_of(job, seed=0) as trials:
             try:
-                clean = trials.run([], Limits())
+                clean = trials.run_first(Limits())
             except Interrupted as interrupted:
                 clean = interrupted.result
             api.checked(clean, None, check=True)

@@ -13,13 +13,14 @@ from hangproof.hunting import scratch_copy
 from hangproof.hunting.trials import trials_of
 from hangproof.model.job import Command, Job, Limits, Script
 from hangproof.rank.sandbox import mounts
-from support import ONE_NODE, assert_names_the_marked_line, by_torchrun, write_job
+from support import HANGPROOF, ONE_NODE, assert_names_the_marked_line, by_torchrun, write_job
 
 needs_namespaces = pytest.mark.skipif(
     not shutil.which("unshare")
     or subprocess.run(["unshare", "-Urm", "true"], capture_output=True).returncode != 0,
     reason="this machine allows no mount namespace",
 )
+ORDINARY_USER = "setpriv --bounding-set -sys_admin --inh-caps -sys_admin"
 both_ways = pytest.mark.parametrize("way", [pytest.param("namespace", marks=needs_namespaces), "copy"])
 
 # Each writer first finds the user's file, and then its own.
@@ -121,6 +122,19 @@ def test_a_report_from_a_copy_names_the_users_own_file(tmp_path, monkeypatch):
     assert "hangproof-copy" not in Path(verdict.run_dir, "run.json").read_text()
 
 
+@pytest.mark.slow
+@needs_namespaces
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a folder away")
+def test_a_folder_of_a_shared_group_moves_an_ordinary_users_hunt_to_a_copy(tmp_path):
+    shared = users_folder(tmp_path / "shared")
+    os.chown(shared, -1, 12345)
+    write_job(tmp_path, "torch.save(x, f'shared/{rank}.pt')\ndist.barrier()\n")
+    before, argv = contents(shared), [*ORDINARY_USER.split(), *HANGPROOF, "hunt", "--budget", "1", "job.py"]
+    done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, contents(shared)) == (0, before), done.stderr
+    assert "other users or groups" in done.stderr
+
+
 def test_what_is_too_large_to_copy_is_named_and_a_trial_is_undone(tmp_path, monkeypatch):
     monkeypatch.setattr(scratch_copy, "_MOST_BYTES", 100)
     work = users_folder(tmp_path / "work")
@@ -153,7 +167,7 @@ def test_a_folder_with_a_mount_in_it_is_covered(user):
         {sys.executable} -S -c "{enter}" $1/work '{write}' || echo failed
         cat small sub/file data/file; wc -c <large
     """
-    drop = "setpriv --bounding-set -sys_admin --inh-caps -sys_admin" if user == "anyone" else ""
+    drop = ORDINARY_USER if user == "anyone" else ""
     if user == "root" and os.geteuid():
         pytest.skip("needs root")
     with tempfile.TemporaryDirectory() as folder:

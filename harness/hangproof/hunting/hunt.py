@@ -61,8 +61,6 @@ def hunt(
     seed = random.SystemRandom().randrange(10**6) if plan.seed is None else plan.seed
     with trials_of(job, seed) as trials:
         trials.html = plan.html
-        for warning in trials.warnings:
-            live.warn(warning)
         try:
             return _hunt(job, plan, trials, seed, out, home, say)
         except Interrupted as interrupted:
@@ -80,7 +78,7 @@ def _hunt(
 ) -> Result:
     started = time.monotonic()
     say(f"hunting for {plan.budget:g} s with --seed {seed}; first a run with no fault")
-    clean = trials.run([], Limits(plan.timeout or DEFAULT_TIMEOUT, plan.stall or DEFAULT_STALL), out, home)
+    clean = trials.run_first(Limits(plan.timeout or DEFAULT_TIMEOUT, plan.stall or DEFAULT_STALL), out, home)
     facts: dict[str, object] = {"seed": seed, "trials": 0}
     if clean.verdict.outcome != Outcome.PASS:
         return _publish(clean.with_report(report.failed_without_faults(clean.report)), facts, out)

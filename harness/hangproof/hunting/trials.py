@@ -16,6 +16,7 @@ from hangproof.launch import mount_namespace
 from hangproof.launch.environment import HASH_SEEDS
 from hangproof.model import faults
 from hangproof.model.job import Command, Job, Limits
+from hangproof.model.verdict import Outcome
 from hangproof.rank.sandbox import layout
 from hangproof.rank.variables import OVERLAY
 from hangproof.report import hunt as report
@@ -47,8 +48,20 @@ class Trials:
         if job.nproc:
             chance = random.Random(seed)
             env[HASH_SEEDS] = ",".join(str(chance.randrange(1, 2**32)) for _ in range(job.nproc))
-        job = self._isolate(job)
-        self._job = replace(job, env={**env, **job.env})
+        self._users_job = replace(job, env={**env, **job.env})
+        self._may_refuse_writes = False
+        self._job = self._isolate(self._users_job)
+
+    def run_first(self, limits: Limits, out: Path | None = None, home: Path | None = None) -> Result:
+        """Give the warnings, and run with no fault."""
+        for warning in self.warnings:
+            live.warn(warning)
+        result = self.run([], limits, out, home)
+        if result.verdict.outcome != Outcome.CRASH or not self._may_refuse_writes:
+            return result
+        self._job, self.count = self._in_a_copy(report.FAILED_IN_A_USER_NAMESPACE), 0
+        live.warn(self.warnings[-1])
+        return self.run([], limits, out, home)
 
     def run(
         self, specs: Sequence[str], limits: Limits, out: Path | None = None, home: Path | None = None
@@ -74,15 +87,19 @@ class Trials:
             if os.environ.get(_NAMESPACE) == "0":
                 raise mount_namespace.Unavailable(f"{_NAMESPACE} is 0")
             with mount_namespace.held(self._scratch, job.cwd) as namespace:
+                self._may_refuse_writes = namespace.is_unprivileged
                 if namespace.uncovered:
                     self.warnings.append(report.not_covered(namespace.uncovered))
             if isinstance(job.target, Command):
                 self.warnings.append(report.STARTED_ELSEWHERE)
             return replace(job, scratch=self._scratch)
         except mount_namespace.Unavailable as error:
-            self._copy = ScratchCopy(job.cwd, self._scratch)
-            self.warnings.append(report.in_a_copy(str(error), [str(path) for path in self._copy.too_large]))
-            return self._copy.moved(job)
+            return self._in_a_copy(str(error))
+
+    def _in_a_copy(self, reason: str) -> Job:
+        self._copy = ScratchCopy(self._users_job.cwd, self._scratch)
+        self.warnings.append(report.in_a_copy(reason, [str(path) for path in self._copy.too_large]))
+        return self._copy.moved(self._users_job)
 
 
 @contextlib.contextmanager

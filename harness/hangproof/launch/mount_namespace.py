@@ -26,6 +26,7 @@ class Unavailable(HangproofError):
 class Namespace(NamedTuple):
     holder: int  # the pid of a process that is in it
     uncovered: list[str]  # folders in which changes are real, as overlayfs does not work on them
+    is_unprivileged: bool  # then nothing can be changed in a folder or a file of another user or group
 
 
 @contextlib.contextmanager
@@ -45,6 +46,7 @@ def held(scratch: Path, cwd: Path, *shared: Path) -> Iterator[Namespace]:
                 answer = holder.stdout.readline().decode(errors="replace").strip()
                 if not answer.startswith("["):
                     raise Unavailable(answer)
-                yield Namespace(holder.pid, json.loads(answer))
+                users = {os.readlink(f"/proc/{pid}/ns/user") for pid in (holder.pid, "self")}
+                yield Namespace(holder.pid, json.loads(answer), is_unprivileged=len(users) > 1)
             finally:
                 holder.kill()

@@ -14,6 +14,9 @@ STARTED_ELSEWHERE = (
     "if the command starts processes through a daemon, as srun, ssh and docker do, those can change your files "
     "from native code"
 )
+FAILED_IN_A_USER_NAMESPACE = (
+    "the job failed in one, perhaps as it cannot change files of other users or groups there"
+)
 _POINTS = {"checkpoint": "checkpoint write", "batch": "DataLoader", "step": "optimizer step"}
 
 
