@@ -32,16 +32,16 @@ if outer:
     ("line", "blocks"),
     [
         (3, []),
-        (4, [("loop", 4, None)]),
-        (6, [("loop", 4, None), ("branch", 5, True)]),
-        (8, [("loop", 4, None), ("jump", 5, False), ("jump", 7, False)]),
-        (10, [("loop", 4, None), ("jump", 5, False), ("branch", 7, None)]),
-        (13, [("jump", 11, True)]),
+        (4, [("loop", 4)]),
+        (6, [("loop", 4), ("branch", 5)]),
+        (8, [("loop", 4), ("jump", 5), ("jump", 7)]),
+        (10, [("loop", 4), ("jump", 5), ("branch", 7)]),
+        (13, [("jump", 11)]),
         (99, []),
     ],
 )
 def test_blocks_around_a_line(line, blocks):
-    assert [(block.kind, block.header, block.special) for block in blocks_around(SOURCE, line)] == blocks
+    assert [(block.kind, block.header) for block in blocks_around(SOURCE, line)] == blocks
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from hangproof.frameworks import huggingface, lightning, pytorch
+from hangproof.frameworks import deepspeed, huggingface, lightning, pytorch
 from hangproof.frameworks.parts import Hidden
 from hangproof.frameworks.pytorch import is_lost_peer, is_shared_device, is_symptom
 from hangproof.model.frames import Frame, Stack
 
+if TYPE_CHECKING:  # a rank has no use for it
+    from hangproof.model.history import CallSite
+
 __all__ = ["FRAMEWORKS", "Hidden", "is_lost_peer", "is_shared_device", "is_symptom"]
 
-FRAMEWORKS = (lightning.FRAMEWORK, huggingface.FRAMEWORK, pytorch.FRAMEWORK)  # nearest to the user first
+# Nearest to the user first.
+FRAMEWORKS = (lightning.FRAMEWORK, huggingface.FRAMEWORK, deepspeed.FRAMEWORK, pytorch.FRAMEWORK)
 _PATTERNS = [framework.patterns for framework in FRAMEWORKS]
 
 
@@ -63,6 +68,15 @@ def stands_in(stack: Stack) -> bool:
 def needs_same_label(stack: Stack) -> bool:
     """Whether paired calls must have one label. Metrics' names may differ, but FSDP's layers may not."""
     return any(_matches(patterns.same_labels, stack) for patterns in _PATTERNS)
+
+
+def module_of(site: CallSite) -> str:
+    """The name of the sharded module whose parameters the call gathers, if it does."""
+    return site.label if any(_matches(patterns.module_gathers, site.stack) for patterns in _PATTERNS) else ""
+
+
+def stops_training(flag: str) -> bool:
+    return any(flag.partition(" ")[0] in patterns.stop_flags for patterns in _PATTERNS)
 
 
 def _last_user_frame(stack: Stack) -> int:

@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+RUN_THE_MODULE = (
+    "run that module on every rank. A rank with no data for it can pass a dummy input, "
+    "and add the output times 0."
+)
+
 
 class Hidden(NamedTuple):
     """A framework call that makes a collective without looking like one."""
@@ -14,6 +19,7 @@ class Hidden(NamedTuple):
     explanation: str
     fix: str
     fix_if_skipped: str = ""
+    fix_if_unexplained: str = ""  # more advice, for a skip that no condition of the user's explains
     innermost: bool = False  # it counts only as the last frame
 
 
@@ -25,6 +31,8 @@ class Patterns(NamedTuple):
     one_rank_only: tuple[str, ...] = ()  # decorators that call their function on one rank
     step_loops: tuple[str, ...] = ()  # frames whose loops are over batches or epochs
     same_labels: tuple[str, ...] = ()  # frames below which paired calls must carry the same label
+    module_gathers: tuple[str, ...] = ()  # frames below which a call's label is a module that is about to run
+    stop_flags: tuple[str, ...] = ()  # the labels of the flags that end a training loop
     stand_ins: tuple[str, ...] = ()  # frames that only shadow the calls of ranks that still have work
 
 

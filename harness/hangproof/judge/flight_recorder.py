@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hangproof.judge import deadlocks
-from hangproof.judge.blame import alignment, control_flow
+from hangproof.judge.blame import alignment, likely_fork
+from hangproof.judge.blame.rank_set import RankSet
 from hangproof.judge.diagnose import diagnose
 from hangproof.judge.places import call_lines, places_of
 from hangproof.judge.proofs import matching, wait_graph
@@ -57,10 +58,11 @@ def _waiting(history: History) -> Finding | None:
 
 
 def _is_for_one_rank(history: History, call: Call, late: int) -> bool:
-    """Whether one rank made the call, under a condition that singles a rank out."""
+    """Whether one rank made the call, under a condition on the rank."""
     calls = history.ranks[late].calls
-    guard = control_flow.guard(history.sources, call.site.stack, calls[-1].site.stack if calls else ())
-    return bool(guard and guard[1].special and len(history.calls_at(call.group, call.seq)) == 1)
+    callers, others = RankSet(history, (call.rank,), call.rank, call), RankSet(history, (late,), late, None)
+    fork = likely_fork.around_call(callers, replace(others, call=calls[-1] if calls else None))
+    return bool(fork and fork.control.is_about_rank and len(history.calls_at(call.group, call.seq)) == 1)
 
 
 def _late(history: History, found: Finding, call: Call, late: tuple[int, ...]) -> Finding:

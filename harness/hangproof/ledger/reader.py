@@ -6,13 +6,14 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hangproof.ledger import definitions, plain_files, records, ring
+from hangproof.ledger import definitions, paths, plain_files, records, ring
 from hangproof.ledger.records import ACCEPTED, CALLED, HELD, RECORD, RETURNED, WAITING
 from hangproof.ledger.ring import Record
 from hangproof.model.frames import Frame
-from hangproof.model.history import Call, CallSite, Firing, History, Placement, RankLog, State, Wait
+from hangproof.model.history import Call, CallSite, Firing, Flag, History, Placement, RankLog, State, Wait
 from hangproof.model.job import STOP_SIGNALS
 from hangproof.model.operations import STORE_WAIT, UNKNOWN, Operation, Raised
+from hangproof.model.paths import Path, Turn, Way
 
 _OPEN_CALLS = 4096  # calls that may still be waited for
 _NO_PROGRESS = bytes(range(records.CAUGHT, 256))  # a loop that only retries gets nowhere
@@ -35,6 +36,8 @@ class Reader:
         self._operations: dict[int, Operation] = {}
         self._exceptions: dict[int, Raised] = {}
         self._devices: dict[int, str] = {}
+        self.first_turns: dict[int, Turn] = {}  # by the id of their way
+        self._ways_off: dict[Way, int] = {}
         self._definitions_read = 0
         self._signals_read = 0
         self._calls: dict[int, Call] = {}
@@ -81,6 +84,13 @@ class Reader:
         self._signals_read += len(handled)
         log.signals = tuple(int(n) for n in STOP_SIGNALS if n in handled or n in log.signals)
 
+    def read_path(self) -> Path:
+        """The rank's turns, up to now."""
+        data = self._tail(paths.SUFFIX, 0)[: paths.SIZE] if self.first_turns else b""
+        self.read_definitions()
+        ways = {number: turn.way for number, turn in self.first_turns.items()}
+        return Path(list(self.first_turns.values()), self._ways_off, lambda: paths.decode(data, ways))
+
     def frames(self) -> set[Frame]:
         """Every frame that the ledger has named so far."""
         found: list[CallSite | Raised] = [*self._sites.values(), *self._exceptions.values()]
@@ -98,6 +108,11 @@ class Reader:
         elif kind == "exception":
             self._exceptions[number] = value
             self.new_files.update(frame.file for frame in value.stack + value.origin)
+        elif kind == "way":
+            self.first_turns[number] = turn = paths.decode_way(value)
+            self.new_files.add(turn.way.frame.file)
+        elif kind == "way off":
+            self._ways_off[self.first_turns[value["way"]].way] = int(value["position"])
         elif kind == "device":
             self._devices[number] = str(value["name"])
         elif kind == "process":
@@ -163,7 +178,7 @@ class Reader:
 
     def _apply(self, record: Record, call: Call | None, history: History, log: RankLog) -> None:
         """Apply one of the rarer kinds of record. `call` is the one that its index names, if any."""
-        _, kind, thread, site, detail, index, count, time, _ = record
+        number, kind, thread, site, detail, index, count, time, _ = record
         sites, exceptions = self._sites, self._exceptions
         log.advances += kind in _ADVANCES
         if records.REJECTED <= kind <= records.WAIT_FAILED:
@@ -202,7 +217,9 @@ class Reader:
         elif kind == records.FAULT_OVER:
             log.paused = False
         elif kind == records.STOPPING:
-            log.stop_request = sites[site]
+            log.flags.append(Flag(sites[site], self._step, number))
+        elif kind == records.TRAINING:
+            log.started_at_step = count
         elif kind == records.EXITING:
             log.exiting = True
         elif kind == records.NEXT_SEQUENCE:

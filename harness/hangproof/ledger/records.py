@@ -40,7 +40,7 @@ EXITING = 13
 NEXT_SEQUENCE = 14
 LOADER = 15  # a pass over a DataLoader starts
 CAUGHT = 16  # detail: an exception that the user's code caught
-STOPPING = 17  # site: the user's line that asked a framework to stop training, labelled with what it set
+STOPPING = 17  # site: the line that set a framework's flag, such as one to stop training. Labelled with it
 UNWINDING = 18  # detail: the exception in flight as the main thread starts to wait; 0 afterwards
 THREAD_DIED = 19  # detail: the exception that ended another thread
 POINT = 20  # site: where a fault could be aimed, labelled with the point. count: its nth. Only with faults
@@ -56,6 +56,7 @@ LEFT = 27  # detail: an operation, of a group that is being destroyed
 DESTROYED = 28  # the default group
 ABORTED = 29  # detail: an operation, of the group
 RESCUED = 30  # from the deadlock that startup/teardown.py prevents
+TRAINING = 31  # a Trainer starts. count: its step, which is above 0 if it has resumed
 
 
 def decode_stack(frames: list[list[Any]]) -> Stack:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from hangproof.model.choices import Slug
+from hangproof.model.decisions import Decision
 from hangproof.model.faults import Fault
-from hangproof.model.history import Call, Difference, Firing
+from hangproof.model.history import Call, Difference, Firing, Flag
 from hangproof.model.operations import Raised
 
 Ranks = tuple[int, ...]
@@ -74,6 +75,8 @@ class FrameworkCall(Protocol):
     @property
     def fix(self) -> str: ...
     @property
+    def fix_if_unexplained(self) -> str: ...
+    @property
     def fix_if_skipped(self) -> str: ...
 
 
@@ -97,7 +100,14 @@ class Diverged:
     inside: FrameworkCall | None
     raised: Raised | None  # in flight on `callers`, or caught by `caught_by`
     caught_by: Ranks
-    stop_flag: str | None  # the name of one that only `others` set
+    flag: Flag | None  # one of a framework's, which only the culprits set
+    decision: Decision | None
+    culprits: Ranks
+    started_at: tuple[int | None, int | None]  # the steps at which the two sets' Trainers began
+
+    @property
+    def resumed_apart(self) -> bool:
+        return None not in self.started_at and self.started_at[0] != self.started_at[1]
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hangproof.model import causes
+from hangproof.model.decisions import Decision
 from hangproof.model.frames import Frame
 from hangproof.model.history import Position
 from hangproof.model.notes import Note
 from hangproof.model.operations import Raised
 from hangproof.model.verdict import Outcome
+
+_SEEN_IN_THE_CALLS = (causes.Cause.ARGUMENT_MISMATCH, causes.Cause.REORDERED_COLLECTIVES)
 
 
 class Place(NamedTuple):
@@ -34,6 +37,24 @@ class Finding:
     @property
     def cause(self) -> causes.Cause | None:
         return self.evidence.cause
+
+    @property
+    def decision(self) -> Decision | None:
+        is_the_jobs = isinstance(self.evidence, causes.Diverged) and not self.is_injected
+        return self.evidence.decision if is_the_jobs else None  # type: ignore[union-attr]
+
+    @property
+    def is_blame_observed(self) -> bool:
+        """Whether the record shows the culprits at the line, and no rule had to choose them."""
+        found = self.evidence
+        if not isinstance(found, causes.Diverged):
+            return True
+        if found.raised or found.flag or found.resumed_apart or found.cause == causes.Cause.SHARED_GROUP:
+            return True
+        if found.decision and not found.decision.is_a_lead:
+            return found.decision.is_observed
+        is_one_line = found.other_call and found.other_call.site.stack == found.call.site.stack
+        return bool(is_one_line) and found.cause in _SEEN_IN_THE_CALLS
 
     def with_notes(self, *notes: Note) -> Finding:
         return replace(self, notes=(*self.notes, *notes))

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 from hangproof.model.ending import Ending
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, STORE_WAIT, UNKNOWN, Group, Operation, Raised
+from hangproof.model.paths import Path
 from hangproof.model.source import Sources
 
 # The judge can trace a hang back this many collectives. Older ones that matched are dropped.
@@ -130,6 +131,14 @@ class Firing(NamedTuple):
     time: float
 
 
+class Flag(NamedTuple):
+    """A framework's flag that the job set, to stop training for instance."""
+
+    site: CallSite  # labelled with the flag's name
+    step: int
+    number: int  # its place in the rank's ledger
+
+
 class Placement(NamedTuple):
     call: Call  # one that connects a group
     device: str  # empty if it is not known
@@ -191,7 +200,12 @@ class RankLog:
     caught: deque[Raised] = field(default_factory=lambda: deque(maxlen=256))
     unwinding: Raised | None = None  # in flight while it waits for a thread, a queue or a process
     thread_failure: Raised | None = None  # the latest that ended one of its other threads
-    stop_request: CallSite | None = None  # the user's line that asked a framework to stop training
+    flags: deque[Flag] = field(default_factory=lambda: deque(maxlen=64))
+    started_at_step: int | None = None  # where its latest Trainer began, by that one's own count
+    path: Path = field(default_factory=Path)
+    early_calls: list[Call] = field(
+        default_factory=list
+    )  # those that were kept when older calls were dropped
     firings: list[Firing] = field(default_factory=list)
     paused: bool = False  # by a fault that will end
     points: dict[str, int] = field(default_factory=dict)  # how often it passed each place for a fault
@@ -211,6 +225,12 @@ class RankLog:
         self.points[site.label] = nth
         if len(visits := self.visits.setdefault(site, [])) < _KEPT_VISITS:
             visits.append(nth)
+
+    @property
+    def known_calls(self) -> list[Call]:
+        """Oldest first. There may be gaps between the early ones."""
+        oldest = self.calls[0].number if self.calls else 0
+        return [*(call for call in self.early_calls if call.number < oldest), *self.calls]
 
     @property
     def active_threads(self) -> tuple[int, ...] | None:

@@ -13,6 +13,7 @@ UNKNOWN = -1
 TEST_BACKEND = "queued"  # NCCL's timing on CPU
 # Their calls return once they are queued on a device, and the host blocks later, somewhere else.
 QUEUEING_BACKENDS = frozenset({"nccl", TEST_BACKEND})
+_COLLECTIVE_WORDS = "reduce gather scatter broadcast all_to_all barrier send recv wait_for_everyone".split()
 
 
 class Group(NamedTuple):
@@ -57,3 +58,8 @@ class Raised(NamedTuple):
     stack: Stack
     origin: Stack = ()  # the user's code that a framework objected to, where that is not on the stack
     time: float = 0.0
+
+
+def is_named_like_a_collective(function: str) -> bool:
+    """As those of torch.distributed are, and the frameworks' methods that only call them."""
+    return any(word in function for word in _COLLECTIVE_WORDS)

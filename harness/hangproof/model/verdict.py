@@ -53,6 +53,8 @@ class Verdict:
     faults: list[dict[str, Any]] = field(default_factory=list, repr=False)
     format: int = field(default=REPORT_FORMAT, repr=False)
     fix: str | None = field(default=None, repr=False)
+    decision: dict[str, Any] | None = field(default=None, repr=False)
+    blame: str | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.report

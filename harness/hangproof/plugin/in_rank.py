@@ -7,21 +7,25 @@ way to run a session step by step. So this follows `_pytest.config._prepareconfi
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
+from _pytest.assertion import rewrite
 from _pytest.config import get_config
 
 from hangproof.model.errors import UsageError
 from hangproof.plugin import metadata_cache, rank_coverage, relaunch
 from hangproof.plugin.rank_plugin import RankPlugin
 from hangproof.plugin.request import Request
+from hangproof.rank.patching import wrap
+from hangproof.rank.paths import loading
 from hangproof.rank.startup import stack_dumps
 
 # The parent has selected the test, and it alone captures, logs, caches and debugs.
@@ -80,6 +84,7 @@ def run_test(request: Request, relaunched: bool = False) -> None:
         config = _new_config(request)
         cleanup.callback(config._ensure_unconfigure)
         vars(config)["hangproof_rank"] = rank_plugin
+        _add_probes_to_tests(config)
         config.pluginmanager.register(rank_plugin, "hangproof-rank")
         config.pluginmanager.register(_EarlyOverrides())
         with metadata_cache.in_use():
@@ -105,6 +110,20 @@ def _new_config(request: Request) -> pytest.Config:
     config = _blank_configs.pop()
     config.invocation_params = pytest.Config.InvocationParams(args=request.args, plugins=None, dir=Path.cwd())
     return config
+
+
+def _add_probes_to_tests(config: pytest.Config) -> None:
+    """pytest compiles tests and conftest.py itself, unless it finds their bytecode. So it is made to find ours."""
+
+    def read_bytecode(original: Callable[..., Any], source: Path, *args: Any, **kwargs: Any) -> Any:
+        def rewrite_asserts(tree: ast.Module, text: bytes) -> None:
+            rewrite.rewrite_asserts(tree, text, str(source), config)
+
+        tag = f"hangproofpytest{pytest.__version__.encode().hex()}"
+        code = loading.compile_with_probes(str(source), tag, rewrite_asserts)
+        return code or original(source, *args, **kwargs)
+
+    wrap(rewrite, "_read_pyc", read_bytecode)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hangproof.rank.faults.armed import ArmedFaults
+    from hangproof.rank.paths.probes import PathRecorder
     from hangproof.rank.record.native import CallCache
     from hangproof.rank.record.recorder import Recorder
     from hangproof.rank.sandbox.overlay import Overlay
@@ -36,6 +37,8 @@ class ProcessState:
 
         # Under `hangproof run`.
         self.was_launched_as_rank = False
+        self.paths: PathRecorder | None = None
+        self.probed_constants: list[tuple[object, ...]] = []  # of each code object that has probes
 
         # Under `hangproof watch`.
         self.watch_folder = ""  # for the ledgers

@@ -5,27 +5,17 @@ Every `match` here returns on every branch, so mypy reports a cause that has no 
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from hangproof.model import causes
 from hangproof.model.causes import Cause, Waiters
 from hangproof.model.findings import Finding
-from hangproof.model.history import Call, Difference
-from hangproof.model.operations import FORMING_OPS
 from hangproof.model.wording import count_of, join_words, name_missing, name_ranks, name_signal
-from hangproof.report.phrases import moment, name_call, name_exception, why_missed
+from hangproof.report import divergence
+from hangproof.report.phrases import Words, moment, name_call, name_exception, why_missed
 
 _PAIR_UP = "give each send a recv with the same tag, and have one side receive first or use isend."
 _RUN_DOCTOR = "run `hangproof doctor`, which tries NCCL again with peer-to-peer off."
 _FIND_FOLDERS = "watch every node with one shared --out, or give all their folders to `hangproof explain`."
 _DUMP_AGAIN = "dump every rank while the job hangs, and give all the files to `hangproof explain`."
-_FIXED_BY_FRAMEWORK = (Cause.EXTRA_COLLECTIVE, Cause.SKIPPED_COLLECTIVE, Cause.REORDERED_COLLECTIVES)
-
-
-class Words(NamedTuple):
-    summary: str
-    fix: str = ""
-    explanation: str = ""
 
 
 def words_of(finding: Finding) -> Words:
@@ -36,10 +26,10 @@ def words_of(finding: Finding) -> Words:
 def describe(found: causes.Evidence) -> Words:
     match found:
         case causes.Diverged():
-            return _diverged(found)
+            return divergence.describe(found)
         case causes.OversizedSend(send, recv):
             return Words(
-                f"rank {send.rank} sent {_argument(send, 'size')} of {send.operation.dtype}, "
+                f"rank {send.rank} sent {divergence.name_argument(send, 'size')} of {send.operation.dtype}, "
                 f"but rank {recv.rank} had room for {recv.count} of {recv.operation.dtype}",
                 "send the size first, and receive into a tensor of that size and dtype.",
             )
@@ -215,96 +205,6 @@ def describe(found: causes.Evidence) -> Words:
             return Words(f"{finished}, after {count_of(count, 'collective')}")
 
 
-def _diverged(found: causes.Diverged) -> Words:
-    """The cause's own words, with the advice that fits best."""
-    summary, fix, explanation = _divergence(found)
-    inside = found.inside
-    if found.stop_flag is not None and not found.raised:
-        explanation = f"Only some ranks set {found.stop_flag}, and it is not shared between them."
-        fix = "decide on one rank, broadcast the decision, and set it on every rank."
-    elif inside and not explanation:
-        explanation = inside.explanation
-        if found.cause == Cause.SKIPPED_COLLECTIVE and inside.fix_if_skipped:
-            fix = inside.fix_if_skipped
-        elif found.cause in _FIXED_BY_FRAMEWORK:
-            fix = inside.fix
-    return Words(summary + moment(found.call), fix, explanation)
-
-
-def _divergence(found: causes.Diverged) -> Words:
-    call, other_call = found.call, found.other_call
-    callers, others = name_ranks(found.callers), name_ranks(found.others)
-    what = call.op
-    if call.site.label and call.op not in (*FORMING_OPS, "barrier"):
-        what += f" of {call.site.label!r}"
-    if found.inside:
-        what += f" (in {found.inside.name})"
-    theirs = name_call(other_call) if other_call else "nothing"
-    on_another_group = other_call and other_call.group != call.group and call.op not in FORMING_OPS
-    summary = f"{callers} called {what} where {others} called {theirs}"
-    summary += " on another group" if on_another_group else ""
-
-    match found.cause:
-        case Cause.EXTRA_COLLECTIVE:
-            return Words(
-                f"{callers} called {what}, which {others} never called",
-                "make the call on every rank, outside the condition, or on none.",
-            )
-        case Cause.SKIPPED_COLLECTIVE:
-            return Words(
-                f"{others} {'skipped' if other_call else 'finished without'} the {what} that {callers} called",
-                "have the ranks agree on whether to skip it (all_reduce a flag), or never skip it.",
-            )
-        case Cause.UNEVEN_STEPS:
-            return Words(
-                f"{others} left a loop while {callers} went on to another {what}",
-                "give every rank the same number of steps, and stop on all ranks together. "
-                "Plain DDP can also run the loop under `model.join()`.",
-            )
-        case Cause.DIFFERENT_COLLECTIVES:
-            return Words(summary, "make the same collectives, in the same order, in every branch.")
-        case Cause.REORDERED_COLLECTIVES:
-            if other_call and call.site.label and other_call.site.label:
-                how = "reduced" if "reduce" in call.op or call.op == "barrier" else "paired"
-                summary = (
-                    f"{call.site.label!r} on {callers} was {how} with {other_call.site.label!r} on {others}"
-                )
-            elif other_call:
-                summary = f"{callers} and {others} made the same collectives in a different order"
-            return Words(
-                summary, "make the calls in one order on every rank; sort any names that you loop over."
-            )
-        case Cause.ARGUMENT_MISMATCH:
-            if other_call:
-                ours, other = _argument(call, found.difference), _argument(other_call, found.difference)
-                summary = f"{what} got {ours} on {callers} but {other} on {others}"
-            return Words(summary, "pass the same arguments on every rank. Pad tensors whose sizes differ.")
-        case Cause.HIDDEN_EXCEPTION:
-            assert found.raised
-            raised = name_exception(found.raised)
-            if found.caught_by:
-                return Words(
-                    f"{name_ranks(found.caught_by)} caught {raised}, and skipped the {what} that {callers} called",
-                    "let the exception end the job, or have the ranks agree on skipping (all_reduce a flag).",
-                    "The exception was caught, and the rank went on without the collective.",
-                )
-            return Words(
-                f"{callers} raised {raised}, then called a {call.op} that {others} did not",
-                "fix the exception, and make no collective while one is in flight on some ranks only.",
-                "The exception was never shown: the rank called a collective while handling it.",
-            )
-        case Cause.SHARED_GROUP:
-            return Words(
-                f"two threads share a group: the {what} of {callers} met a background {theirs} of {others}",
-                "give the background thread a process group of its own (dist.new_group).",
-            )
-        case Cause.GROUP_MISMATCH:
-            return Words(
-                f"{others} did not take part in the new_group({list(call.group.members)}) of {callers}",
-                "call new_group for every group on every rank, members or not, in the same order.",
-            )
-
-
 def _held_up(found: causes.HeldUp) -> Words:
     ranks, how_long = name_ranks(found.ranks), "" if found.seconds is None else f" for {found.seconds:g} s"
     match found.cause:
@@ -331,20 +231,6 @@ def _rendezvous(found: causes.RendezvousStalled) -> str:
         ranks_at.setdefault(address, []).append(rank)
     named = [f"{name_ranks(ranks)} at {address}" for address, ranks in ranks_at.items() if address]
     return f"{summary}: {join_words(named[:3])}" if named else summary
-
-
-def _argument(call: Call, which: Difference | None) -> str:
-    match which:
-        case "root":
-            return f"root {call.operation.peer}"
-        case "dtype":
-            return call.operation.dtype
-        case "size":
-            return count_of(call.own_count, "element")
-        case "reduce op":
-            return call.operation.reduce_op
-        case "operation" | None:
-            return call.op
 
 
 def _meanwhile(waiters: Waiters | None) -> str:

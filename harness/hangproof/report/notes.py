@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from hangproof.model import notes
-from hangproof.model.wording import name_missing, name_ranks, name_signal
+from hangproof.model.wording import name_missing, name_ranks, name_signal, with_article
 from hangproof.report import causes
 from hangproof.report.phrases import name_call
 
@@ -72,7 +72,7 @@ def describe(note: notes.Note) -> str:
                     return "gloo's dumps do not show sends and receives, or whether a call timed out"
         case notes.DumpEndsEarly(ranks, op, passed_by):
             return (
-                f"the record of {name_ranks(ranks)} ends before a {op} that {name_ranks(passed_by)} "
+                f"the record of {name_ranks(ranks)} ends before {with_article(op)} that {name_ranks(passed_by)} "
                 "got past: that dump is older, or the errors were caught"
             )
         case notes.DumpsWrapped(ranks, lost):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from typing import NamedTuple
 
 from hangproof import frameworks
 from hangproof.model.causes import Injection, Missed
@@ -16,6 +17,12 @@ from hangproof.model.wording import count_of, name_ranks
 
 _POINTS = {"step": "optimizer step", "checkpoint": "checkpoint write", "collective": "collective"}
 _MOST_POINTS = 8
+
+
+class Words(NamedTuple):
+    summary: str
+    fix: str = ""
+    explanation: str = ""
 
 
 def certainty(outcome: str, certain: bool) -> str:

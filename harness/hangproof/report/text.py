@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import textwrap
 
+from hangproof.model.causes import Diverged
 from hangproof.model.findings import Finding
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.history import History, RankLog, ThreadStack
 from hangproof.model.operations import Raised
 from hangproof.model.verdict import Outcome
 from hangproof.model.wording import count_of, name_ranks
-from hangproof.report import notes
+from hangproof.report import decision, notes
 from hangproof.report.causes import words_of
 from hangproof.report.document import Document, Line, headline, indented, joined
 from hangproof.report.escaping import printable
@@ -19,7 +20,9 @@ from hangproof.report.phrases import label, name_frame, name_injection, shortene
 from hangproof.report.table import divergence_table
 
 ADD_OUT = indented("Full report: add --out DIR to write it")._replace(wraps=False)
+_GUESS = "The choice of rank and line is a guess, from the stacks and the source."
 _LINES_BEFORE = 1
+_MOST_LINES_AFTER = 4
 _MAX_MESSAGE_LINES = 12
 _MAX_STACKS = 16
 _THREADS = {"thread": ", another thread", "child": ", a child process"}
@@ -31,10 +34,10 @@ def render(history: History, finding: Finding, cwd: str, page: str | None) -> Do
     shows_stacks = finding.outcome == Outcome.INTERRUPTED or (
         finding.outcome in (Outcome.HANG, Outcome.TIMEOUT) and not finding.certain
     )
-    answer = _excerpt(history, finding.places[0].frame, cwd) if finding.places else []
+    answer, chains = _answer(history, finding, cwd), _chains(finding)
     if explanation:
         answer.append(indented(explanation))
-    if not finding.raised and not shows_stacks:
+    if not finding.raised and not shows_stacks and not chains:
         answer += [
             indented(f"See also {name_frame(f, cwd)} (rank {rank}).") for rank, f in finding.places[1:]
         ]
@@ -48,6 +51,7 @@ def render(history: History, finding: Finding, cwd: str, page: str | None) -> Do
         [
             [headline(finding.outcome, label(finding.outcome, finding.certain), summary)],
             answer,
+            chains,
             map(indented, _traceback(history, finding.raised, cwd) if finding.raised else []),
             [divergence_table(history, finding.divergence)] if finding.divergence else [],
             map(indented, _stacks(history, cwd) if shows_stacks else []),
@@ -57,12 +61,38 @@ def render(history: History, finding: Finding, cwd: str, page: str | None) -> Do
     )
 
 
-def _excerpt(history: History, frame: Frame, cwd: str) -> list[Line]:
-    texts = {
-        n: history.sources.text(frame.file, n) for n in range(frame.line - _LINES_BEFORE, frame.line + 1)
-    }
+def _answer(history: History, finding: Finding, cwd: str) -> list[Line]:
+    """The line to edit: where the ranks parted if that is known, and else the most responsible line."""
+    found, place = finding.decision, finding.places[0].frame if finding.places else None
+    if found is None:
+        guess = [] if finding.is_blame_observed else [indented(_GUESS)]
+        return [*_excerpt(history, place, cwd), *guess] if place else []
+    # The line that it leads to is shown below it, if that is near.
+    then = found.exit_line or (place.line if place and place.file == found.frame.file else 0)
+    last = then if 0 < then - found.frame.line <= _MOST_LINES_AFTER else found.frame.line
+    lines = _excerpt(history, found.frame, cwd, (found.frame.line, last), decision.name_ways(found))
+    lines += map(indented, filter(None, [*decision.name_values(found), decision.caveat(found)]))
+    if place and found.is_a_lead:
+        return [*_excerpt(history, place, cwd), Line(""), *lines]
+    if place and (place.file != found.frame.file or not found.frame.line <= place.line <= last):
+        return [*lines, Line(""), *_excerpt(history, place, cwd, (place.line, place.line))]
+    return lines
+
+
+def _chains(finding: Finding) -> list[Line]:
+    found = finding.evidence
+    if not isinstance(found, Diverged) or finding.raised or not found.call.site.stack:
+        return []
+    return [indented(line)._replace(wraps=False) for line in decision.chains(found)]
+
+
+def _excerpt(
+    history: History, frame: Frame, cwd: str, span: tuple[int, int] | None = None, remark: str = ""
+) -> list[Line]:
+    first, last = span or (frame.line - _LINES_BEFORE, frame.line)
+    texts = {n: history.sources.text(frame.file, n) for n in range(first, last + 1)}
     known = {number: text for number, text in texts.items() if text and text.strip()}
-    lines = [indented(name_frame(frame, cwd))]
+    lines = [indented(name_frame(frame, cwd) + (f": {remark}" if remark else ""))]
     for number, code in zip(known, textwrap.dedent("\n".join(known.values())).split("\n"), strict=False):
         gutter = f"{'>' if number == frame.line else ' '} {number:4} | "
         line = indented(gutter + code[:200])._replace(gutter=len(gutter) + 2)

@@ -10,7 +10,7 @@ from hangproof.model.findings import Finding
 from hangproof.model.history import Call, History, Position
 from hangproof.model.operations import UNKNOWN
 from hangproof.model.verdict import Site, Verdict
-from hangproof.report import notes
+from hangproof.report import decision, notes
 from hangproof.report.causes import words_of
 from hangproof.report.document import Document, as_text
 
@@ -39,7 +39,15 @@ def verdict_of(history: History, finding: Finding, report: Document, run_dir: st
         run_dir=run_dir,
         faults=[_fault(injection) for injection in finding.injections],
         fix=words.fix or None,
+        decision=decision.as_json(finding.decision) if finding.decision else None,
+        blame=_blame(finding),
     )
+
+
+def _blame(finding: Finding) -> str | None:
+    if not finding.culprits and not finding.places:
+        return None
+    return "observed" if finding.is_blame_observed else "inferred"
 
 
 def _divergence(history: History, position: Position) -> dict[str, Any]:

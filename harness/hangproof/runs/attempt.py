@@ -63,6 +63,11 @@ class Attempt:
         log.thread_check, log.ended_for = status.thread_check, status.ended_for
         self._sources.read_files(frame.file for stack, _ in status.stacks for frame in stack)
 
+    def read_paths(self) -> None:
+        """Only a verdict needs them."""
+        for rank, reader in self.readers.items():
+            self.history.ranks[rank].path = reader.read_path()
+
     def mark_lost(self, folders: Container[str]) -> None:
         """Say which nodes have gone silent, by their folders."""
         for rank, member in self.members.items():

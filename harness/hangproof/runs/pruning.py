@@ -18,7 +18,7 @@ _OUR_FILE = re.compile(
     r"|(rank-\d+\.)?std(out|err)\.log|rank-\d+\.error\.json"
 )
 _OUR_LEDGER = re.compile(
-    r"rank-\d+-\d+-[0-9a-f]{4}\.(records|definitions|stacks|signals|gave-up)|.+-\d+\.exit|rank-\d+\.attempt-\d+"
+    r"rank-\d+-\d+-[0-9a-f]{4}\.(records|definitions|paths|cells|stacks|signals|gave-up)|.+-\d+\.exit|rank-\d+\.attempt-\d+"
 )
 
 

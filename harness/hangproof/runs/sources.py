@@ -6,19 +6,23 @@ import contextlib
 import os
 import time
 import tokenize
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from hangproof.ledger.reader import Reader
 from hangproof.model.frames import Frame
-from hangproof.model.source import Block
+from hangproof.model.source import Block, Control, Function
 from hangproof.runs.folder import SOURCES, RunFolder
 from hangproof.source.blocks import blocks_around
+from hangproof.source.controls import controls_of
+from hangproof.source.functions import function_at
 from hangproof.source.operands import operand_at
 
 _MAX_FILE_BYTES = 4 << 20
 _SAVE_SECONDS = 1.0  # so a short run pays nothing
 _FRAMES_AT_ONCE = 100
+_KEPT_CONTROLS = 8  # with their text
+Facts = TypeVar("Facts", Control, Function)
 
 
 class SourceStore:
@@ -33,6 +37,8 @@ class SourceStore:
         self._text: dict[tuple[str, int], str] = {}
         self._blocks: dict[tuple[str, int], tuple[Block, ...]] = {}
         self._operands: dict[tuple[str, int], str] = {}
+        self._controls: dict[tuple[str, int], tuple[Control, ...]] = {}
+        self._functions: dict[tuple[str, int], Function] = {}
 
     def add(self, stored: Iterable[dict[str, Any]]) -> None:
         """Take in what `as_json` gave."""
@@ -44,6 +50,12 @@ class SourceStore:
                 self._operands[place] = str(entry["operand"])
             if "blocks" in entry:
                 self._blocks[place] = tuple(_block(*block) for block in entry["blocks"])
+            if "controls" in entry:
+                self._controls[place] = tuple(
+                    _typed(Control("branch", 0, False), c) for c in entry["controls"]
+                )
+            if "function" in entry:
+                self._functions[place] = _typed(Function(), entry["function"])
 
     def read_files(self, files: Iterable[str]) -> None:
         """Read each file once, as soon as a stack names it: the user may edit it while the job runs."""
@@ -61,6 +73,18 @@ class SourceStore:
         if place not in self._blocks and (source := self._files.get(frame.file)) is not None:
             self._blocks[place] = blocks_around(source, frame.line)
         return self._blocks.get(place, ())
+
+    def controls(self, frame: Frame) -> tuple[Control, ...]:
+        place = (frame.file, frame.line)
+        if place not in self._controls and (source := self._files.get(frame.file)):
+            self._controls[place] = controls_of(source, frame.line)
+        return self._controls.get(place, ())
+
+    def function(self, frame: Frame) -> Function:
+        place = (frame.file, frame.line)
+        if place not in self._functions and (source := self._files.get(frame.file)):
+            self._functions[place] = function_at(source, frame.line)
+        return self._functions.get(place, Function())
 
     def operand(self, frame: Frame) -> str:
         place = (frame.file, frame.line)
@@ -82,14 +106,25 @@ class SourceStore:
             if not frame.library:
                 self.text(frame.file, frame.line - 1)
                 self.text(frame.file, frame.line)
+                self.text(frame.file, self.function(frame).decorator)
+                for control in self.controls(frame)[-_KEPT_CONTROLS:]:
+                    self.text(frame.file, control.header)
                 if operands:
                     self.operand(frame)
 
     def as_json(self) -> list[dict[str, Any]]:
+        blocks = {place: [(*b[:4], None, *b[4:]) for b in found] for place, found in self._blocks.items()}
+        kinds: dict[str, Mapping[tuple[str, int], object]] = {
+            "text": self._text,
+            "blocks": blocks,
+            "operand": self._operands,
+            "controls": self._controls,
+            "function": self._functions,
+        }
         return [
-            *({"file": file, "line": line, "text": text} for (file, line), text in self._text.items()),
-            *({"file": file, "line": line, "blocks": found} for (file, line), found in self._blocks.items()),
-            *({"file": file, "line": line, "operand": name} for (file, line), name in self._operands.items()),
+            {"file": file, "line": line, kind: value}
+            for kind, values in kinds.items()
+            for (file, line), value in values.items()
         ]
 
     def _is_unchanged(self, file: str, content: str) -> bool:
@@ -123,4 +158,11 @@ class SourceSaver:
 
 
 def _block(kind: Any, header: Any, first: Any, last: Any, *flags: Any) -> Block:
-    return Block(kind, int(header), int(first), int(last), *flags)
+    """Format 1 has a flag in front that is no longer used."""
+    return Block(kind, int(header), int(first), int(last), *flags[1:])
+
+
+def _typed(example: Facts, stored: list[Any]) -> Facts:
+    """The stored fields, each of the type that the example has there."""
+    kinds: list[Any] = [type(field) for field in example]
+    return type(example)(*(kind(value) for kind, value in zip(kinds, stored, strict=False)))

@@ -51,6 +51,7 @@ def judge_run(
     """Judge a job over all its attempts and nodes. Each node, and `explain`, finds the same in the same folders."""
     for attempt in attempts:
         attempt.mark_lost(index.lost_nodes())
+        attempt.read_paths()
     histories = [attempt.history for attempt in attempts] or [History({}, index.sources)]
     other_stacks = [stack for node in index.nodes.values() for stack in node.other_stacks]
     index.sources.read_files(frame.file for stack in other_stacks for frame in stack)

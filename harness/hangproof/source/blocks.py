@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from hangproof.model.source import Block
-from hangproof.source.syntax import SCOPES, parse
+from hangproof.source.syntax import COMPREHENSIONS, SCOPES, called_name, has_a_call, parse, spans
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
@@ -15,17 +15,17 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 def blocks_around(source: str, line: int) -> tuple[Block, ...]:
     found: list[Block] = []
     statements = parse(source).body
-    while statement := next((s for s in statements if _spans([s], line)), None):
+    while statement := next((s for s in statements if spans([s], line)), None):
         end = statements[-1].end_lineno or line
         found += [
-            Block("jump", s.lineno, (s.end_lineno or s.lineno) + 1, end, _negate(_special(s)), _catches(s))
+            Block("jump", s.lineno, (s.end_lineno or s.lineno) + 1, end, _catches(s))
             for s in statements[: statements.index(statement)]
             if not isinstance(s, SCOPES) and _jumps(s)
         ]
         block, statements = next(
-            ((block, body) for block, body in _bodies(statement) if _spans(body, line)), (None, [])
+            ((block, body) for block, body in _bodies(statement) if spans(body, line)), (None, [])
         )
-        if isinstance(statement, _LOOPS) and not _spans(statement.orelse, line):
+        if isinstance(statement, _LOOPS) and not spans(statement.orelse, line):
             last = statement.body[-1].end_lineno or line
             found.append(
                 Block(
@@ -36,32 +36,35 @@ def blocks_around(source: str, line: int) -> tuple[Block, ...]:
             found.clear()
         elif block:
             found.append(block)
+        elif not statements and (loop := comprehension_at(statement, line)):
+            found.append(Block("loop", loop.lineno, loop.lineno, loop.end_lineno or line))
     return tuple(found)
+
+
+def comprehension_at(statement: ast.stmt, line: int) -> ast.expr | None:
+    """One that makes calls in each pass, in a statement that has no body."""
+    for node in ast.walk(statement) if not hasattr(statement, "body") else ():
+        if isinstance(node, COMPREHENSIONS) and spans([node], line):
+            parts = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+            if any(map(has_a_call, parts)):
+                return node
+    return None
 
 
 def _is_open_ended(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
     if isinstance(loop, ast.While):
         return True
-    return _called_name(loop.iter) in ("count", "cycle", "repeat")  # those of itertools
-
-
-def _called_name(expression: ast.expr) -> str:
-    function = getattr(expression, "func", None)
-    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
-
-
-def _spans(body: list[ast.stmt], line: int) -> bool:
-    return bool(body) and body[0].lineno <= line <= (body[-1].end_lineno or line)
+    return called_name(loop.iter) in ("count", "cycle", "repeat")  # those of itertools
 
 
 def _bodies(statement: ast.stmt) -> Iterator[tuple[Block | None, list[ast.stmt]]]:
-    def block(kind: Literal["branch", "jump"], body: list[ast.stmt], special: bool | None = None) -> Block:
-        return Block(kind, statement.lineno, body[0].lineno, body[-1].end_lineno or 0, special)
+    def block(kind: Literal["branch", "jump"], body: list[ast.stmt]) -> Block:
+        return Block(kind, statement.lineno, body[0].lineno, body[-1].end_lineno or 0)
 
     if isinstance(statement, ast.If):
-        yield block("branch", statement.body, _special(statement)), statement.body
+        yield block("branch", statement.body), statement.body
         if statement.orelse:
-            yield block("branch", statement.orelse, _negate(_special(statement))), statement.orelse
+            yield block("branch", statement.orelse), statement.orelse
         return
     handlers = getattr(statement, "handlers", [])
     for case in [*handlers, *getattr(statement, "cases", [])]:
@@ -70,33 +73,15 @@ def _bodies(statement: ast.stmt) -> Iterator[tuple[Block | None, list[ast.stmt]]
         if body := getattr(statement, name, None):
             guarded = (handlers or _catches(statement)) and name != "finalbody"
             yield (
-                (block("jump", body, False)._replace(catches=_catches(statement)) if guarded else None),
+                (block("jump", body)._replace(catches=_catches(statement)) if guarded else None),
                 body,
             )
 
 
 def _catches(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.With):
-        return any(_called_name(item.context_expr) == "suppress" for item in statement.items)
+        return any(called_name(item.context_expr) == "suppress" for item in statement.items)
     return any(not isinstance(handler.body[-1], ast.Raise) for handler in getattr(statement, "handlers", []))
-
-
-def _special(statement: ast.stmt) -> bool | None:
-    """Whether an `if` singles out one value. Only the operator is read, never a name."""
-    test = statement.test if isinstance(statement, ast.If) else None
-    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
-        test = next((part for part in test.values if _compares(part, ast.Eq)), None)
-    if _compares(test, ast.Eq):
-        return True
-    return False if _compares(test, ast.NotEq) else None
-
-
-def _compares(test: ast.expr | None, operator: type[ast.cmpop]) -> bool:
-    return isinstance(test, ast.Compare) and isinstance(test.ops[0], operator)
-
-
-def _negate(special: bool | None) -> bool | None:
-    return None if special is None else not special
 
 
 def _jumps(statement: ast.stmt) -> bool:

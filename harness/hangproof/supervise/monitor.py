@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable
 
 from hangproof.judge.attempts import judge, went_unnoticed
 from hangproof.launch.launcher import Launcher
-from hangproof.ledger import records, ring
+from hangproof.ledger import paths, records, ring
 from hangproof.model.ending import Ending
 from hangproof.model.frames import Frame, innermost_user_frame, user_frames
 from hangproof.model.history import History
@@ -229,6 +229,7 @@ class Monitor:
         for rank in self.index.identities.values():
             if self._is_own(rank) and self._local.is_here(rank) and not self._local.is_alive(rank):
                 ring.shrink(rank.stem + records.RECORDS)
+                paths.shrink(rank.stem)
 
     def _are_ranks_done(self) -> bool:
         return all(log.has_destroyed_default_group or not log.running for log in self.history.ranks.values())

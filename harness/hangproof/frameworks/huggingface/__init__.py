@@ -14,7 +14,7 @@ _PATTERNS = Patterns(
                 f"{_ACCELERATOR}{method}$",
                 f"Accelerator.{method}",
                 f"Accelerator.{method} {what}, so every process has to call it.",
-                "call it before the `is_main_process` branch, on every process.",
+                "call it on every process.",
             )
             for method, what in (
                 ("save_state", "waits for the other processes"),
@@ -39,11 +39,12 @@ _PATTERNS = Patterns(
             f"{_TRAINER}{method}$",
             f"Trainer.{method}",
             f"Trainer.{method} runs on all processes together.",
-            "call it on every process, outside the condition.",
+            "call it on every process.",
         )
         for method in ("train", "evaluate", "predict", "save_model")
     ),
     one_rank_only=(r"accelerate/.*:_inner$",),
+    stop_flags=("control.should_training_stop", "control.should_epoch_stop"),
     step_loops=(_TRAINER,),
 )
 

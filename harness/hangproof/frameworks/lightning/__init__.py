@@ -8,7 +8,7 @@ _PACKAGE = r"lightning(/pytorch)?/"
 _TRAINER = _PACKAGE + r"trainer/trainer\.py:"
 _FABRIC = r"lightning[_/]fabric/fabric\.py:"
 _SYNC_MONITOR = "log the monitored metric on every rank, with sync_dist=True."
-_READ_FIRST = "read it before the branch, on every rank."
+_READ_FIRST = "read it on every rank, and keep the value for the one that uses it."
 
 _PATTERNS = Patterns(
     hidden=(
@@ -52,7 +52,7 @@ _PATTERNS = Patterns(
             _PACKAGE + r"core/module\.py:all_gather",
             "self.all_gather",
             "self.all_gather needs a value from every rank, also when only one uses the result.",
-            "call it before the branch, on every rank, with tensors of one shape.",
+            "call it on every rank, with tensors of one shape, and use the result on one.",
         ),
         Hidden(
             _PACKAGE + r"loops/training_epoch_loop\.py:_broadcast_sigterm_tensor",
@@ -86,6 +86,7 @@ _PATTERNS = Patterns(
         for method in ("fit", "validate", "test", "predict")
     ),
     one_rank_only=(r"/rank_zero\.py:wrapped_fn",),
+    stop_flags=("trainer.should_stop",),
     step_loops=(_PACKAGE + r"(loops/|trainer/training_loop\.py)",),  # the second before 1.4
 )
 

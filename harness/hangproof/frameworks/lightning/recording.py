@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
+from hangproof.frameworks.flags import RecordedFlag
 from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.rank.patching import when_imported, wrap
@@ -38,9 +39,10 @@ def _patch(package: ModuleType) -> None:
     wrap(find("strategies", "Strategy"), "backward", _backward)
     wrap(find("loops.optimization.automatic", "_AutomaticOptimization"), "_training_step", _step_result)
     wrap(find("loops.fit_loop", "_FitLoop"), "on_advance_start", _epoch)
+    wrap(find("loops.fit_loop", "_FitLoop"), "on_run_start", _fit_starts)
     trainer = getattr(package, "Trainer", None)
     if trainer and not hasattr(trainer, "should_stop"):
-        trainer.should_stop = _ShouldStop()
+        trainer.should_stop = RecordedFlag("trainer.should_stop")
 
 
 def _log(original: Callable[..., Any], results: Any, fx: str, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -103,17 +105,11 @@ def _users_code(method: Callable[..., Any]) -> CodeType | None:
     return code if code and not frame_at(code.co_filename, 0, "").library else None
 
 
-class _ShouldStop:
-    """Sees `trainer.should_stop` being set. With no `__get__`, reading it finds the instance's own value."""
-
-    def __set__(self, trainer: object, value: object) -> None:
-        vars(trainer)["should_stop"] = value
-        caller, recorder = sys._getframe(1), state.recorder
-        if recorder and value is True and not frame_at(caller.f_code.co_filename, 0, "").library:
-            try:
-                recorder.writer.write(records.STOPPING, 0, recorder.sites.at(caller, "trainer.should_stop"))
-            except Exception as error:
-                recorder.give_up(error)
+def _fit_starts(original: Callable[..., Any], loop: Any) -> Any:
+    step = getattr(getattr(loop, "trainer", None), "global_step", None)
+    if state.recorder and type(step) is int:
+        state.recorder.note(records.TRAINING, count=step)
+    return original(loop)
 
 
 def _epoch(original: Callable[..., Any], loop: Any) -> Any:

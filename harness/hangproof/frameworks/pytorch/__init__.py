@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hangproof.frameworks.parts import Framework, Hidden, Patterns
+from hangproof.frameworks.parts import RUN_THE_MODULE, Framework, Hidden, Patterns
 from hangproof.model.operations import Raised
 
 _DDP = r"torch/nn/parallel/distributed\.py:"
@@ -24,8 +24,8 @@ _PATTERNS = Patterns(
             "DDP's backward",
             "DDP reduces gradients during backward, so every rank has to run each backward pass.",
             "run the same backward passes on every rank, or use the plain model (`model.module`) for this one.",
-            "decide together whether to skip a batch (all_reduce a flag), or backpropagate a zero loss. If a rank "
-            "leaves some parameters unused, pass find_unused_parameters=True.",
+            "decide together whether to skip a batch (all_reduce a flag), or backpropagate a zero loss.",
+            "If a rank leaves some parameters unused, pass find_unused_parameters=True.",
             innermost=True,  # Python code that runs during backward, such as a hook, is not DDP's reducer
         ),
         Hidden(
@@ -64,16 +64,24 @@ _PATTERNS = Patterns(
             "FSDP",
             "FSDP gathers parameters in forward and scatters gradients in backward.",
             "run the same modules, in the same order, on every rank.",
+            RUN_THE_MODULE,
+        ),
+        Hidden(
+            r"torch/distributed/optim/zero_redundancy_optimizer\.py:consolidate_state_dict",
+            "consolidate_state_dict",
+            "consolidate_state_dict has each rank send its shard, also when only one rank saves the result.",
+            "call it on every rank, and then state_dict() on the one that saves.",
         ),
         Hidden(
             r"torch/distributed/_?tensor/",
             "DTensor",
             "Redistributing a DTensor, as full_tensor() does, is a collective.",
-            "do it before the branch, on every rank of the mesh.",
+            "do it on every rank of the mesh, and use the result on one.",
         ),
     ),
     step_loops=("ignite/engine/",),
     same_labels=(r"/_fsdp_param_group\.py:",),
+    module_gathers=(r"/_fsdp_param_group\.py:unshard",),
     stand_ins=(r"torch/distributed/algorithms/join\.py:__exit__",),
 )
 

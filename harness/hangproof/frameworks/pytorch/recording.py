@@ -23,6 +23,8 @@ from hangproof.rank.state import state
 
 __tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
 
+_NESTED_STEP_FRAMES = 8
+
 
 def install() -> None:
     hide_from_dynamo(_recording, _epoch, _stepped, callees=True)
@@ -51,9 +53,20 @@ def _epoch(original: Callable[..., Any], sampler: Any, epoch: Any) -> Any:
 
 
 def _stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and (recorder := state.recorder):
+    if not torch.compiler.is_compiling() and (recorder := state.recorder) and not _is_inside_a_step():
         recorder.steps += 1
         recorder.note(records.STEP, count=recorder.steps)
+
+
+def _is_inside_a_step() -> bool:
+    """Whether another optimizer is stepping this one, as ZeroRedundancyOptimizer does, or a subclass its base."""
+    wrapper = sys._getframe(2)  # torch's, around every `step`
+    frame = wrapper.f_back
+    for _ in range(_NESTED_STEP_FRAMES):
+        if frame is None or frame.f_code is wrapper.f_code:
+            return frame is not None
+        frame = frame.f_back
+    return False
 
 
 def _patch_fsdp(module: ModuleType) -> None:

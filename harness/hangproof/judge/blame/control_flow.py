@@ -45,10 +45,9 @@ def guard(sources: Sources, stack: Stack, other: Stack) -> tuple[int, Block] | N
     ]
     for depth in range(parting(stack, other).depth, len(stack)):
         if frameworks.runs_on_one_rank(stack[depth]):
-            found.append((depth, Block("branch", 0, 0, 0, special=True)))
+            found.append((depth, Block("branch", 0, 0, 0)))
     # A branch says more than an early return, which is often only `if world_size == 1`.
-    # Of one function's branches, `elif rank == 1` says more than the `else` that it is in.
-    return min(found, key=lambda item: (item[1].kind != "branch", item[0], not item[1].special), default=None)
+    return min(found, key=lambda item: (item[1].kind != "branch", item[0]), default=None)
 
 
 def are_alternatives(sources: Sources, a: Stack, b: Stack) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from hangproof.judge.blame import alignment, rules, swallowed
-from hangproof.judge.blame.rank_set import Blame, RankSet
+from hangproof.judge.blame import alignment, forks, likely_fork, rules, swallowed
+from hangproof.judge.blame.rank_set import Blame, Fork, RankSet
 from hangproof.judge.proofs.matching import difference
 from hangproof.model.history import Call, History, Position
 from hangproof.model.verdict import Cause
@@ -30,23 +30,48 @@ def trace(history: History, call: Call, peer: int, instead: Mapping[int, Call | 
     if stop is None or stop > len(b):  # the ring wrapped over the calls in between
         a, b, stop = [call], list(filter(None, [history.calls_at(call.group, call.seq).get(peer)])), 0
     at = alignment.first_divergence(history.sources, a, b, stop)
+    found = _blame_at(history, a, b, at, peer, instead)
+    if _may_follow_a_skip(found.blame) and (skip := forks.first_skip(history, a, b, at)) is not None:
+        earlier = _blame_at(history, a, b, skip, peer, {})
+        return earlier if earlier.blame.fork else found
+    return found
+
+
+def _blame_at(
+    history: History, a: list[Call], b: list[Call], at: int, peer: int, instead: Mapping[int, Call | None]
+) -> Divergence:
     one, other = split_ranks(history, a[at], b[at] if at < len(b) else instead.get(peer), peer, instead)
     one = replace(one, detour=alignment.detour(a, b, at))
     other = replace(other, detour=alignment.detour(b, a, at))
-    position = Position(call.group, a[at].seq)
+    position = Position(a[at].group, a[at].seq)
     same_site = at < len(b) and a[at].site.identity == b[at].site.identity
-    if same_site and bool(one.exception) == bool(other.exception):
+    if same_site and bool(one.exception) == bool(other.exception) and not forks.find(one, other):
         return Divergence(rules.minority_or_both(Cause.ARGUMENT_MISMATCH, one, other), position)
     found = rules.assign(one, other)
     if found.cause in (Cause.HIDDEN_EXCEPTION, Cause.SHARED_GROUP):
         return Divergence(found, position)
-    if alignment.swap_at(history.sources, a, b, at) and not _is_shifted(a, b, at):
-        found = rules.minority_or_both(Cause.REORDERED_COLLECTIVES, one, other)
+    fork = found.fork if found.fork and found.fork.is_observed else None
+    if alignment.swap_at(history.sources, a, b, at) and not _is_shifted(a, b, at) and not _is_a_jump(fork):
+        found = replace(rules.minority_or_both(Cause.REORDERED_COLLECTIVES, one, other), fork=fork)
     elif found.cause == Cause.DIFFERENT_COLLECTIVES and at < len(b) and a[at].op == b[at].op:
         found = replace(found, cause=Cause.ARGUMENT_MISMATCH if difference(a[at], b[at]) else found.cause)
     elif found.cause == Cause.UNEVEN_STEPS:
         found, position = _skipped_backward(found, a[:at], b[:at]) or (found, position)
     return Divergence(swallowed.reassign(found) or found, position)
+
+
+def _is_a_jump(fork: Fork | None) -> bool:
+    return fork is not None and bool(fork.control.exit or fork.control.ends_a_loop)
+
+
+def _may_follow_a_skip(blame: Blame) -> bool:
+    """Ranks that are a step apart part at the end of their loop, or at a condition on its counter."""
+    fork = blame.fork
+    if blame.cause in (Cause.HIDDEN_EXCEPTION, Cause.SHARED_GROUP):
+        return False
+    if fork is None or not fork.is_observed or fork.control.kind != "branch":
+        return True
+    return fork.control.reads_counter and not fork.is_about_rank(blame.others.rank)
 
 
 def split_ranks(
@@ -91,7 +116,8 @@ def _skipped_backward(found: Blame, a: list[Call], b: list[Call]) -> Divergence 
     for own, theirs in zip(short, ahead, strict=True):
         if own.forwards > theirs.forwards > 0:
             callers, others = replace(found.callers, call=theirs), replace(found.others, call=own)
-            skipped = Blame(Cause.SKIPPED_COLLECTIVE, found.culprits, callers, others)
+            fork = forks.find(callers, others) or likely_fork.in_a_step(callers)
+            skipped = Blame(Cause.SKIPPED_COLLECTIVE, found.culprits, callers, others, fork=fork)
             return Divergence(skipped, Position(theirs.group, theirs.seq))
     return None
 

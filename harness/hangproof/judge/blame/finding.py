@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from hangproof import frameworks
-from hangproof.judge.blame import control_flow, swallowed
+from hangproof.judge.blame import control_flow, decision, flags, helpers, swallowed
 from hangproof.judge.blame.rank_set import Blame
 from hangproof.judge.places import Candidate, places_of
 from hangproof.judge.proofs.matching import difference
 from hangproof.model.causes import Cause, Diverged, FrameworkCall
+from hangproof.model.decisions import Decision
 from hangproof.model.findings import Finding, Place
-from hangproof.model.frames import innermost_user_frame, user_frames
-from hangproof.model.history import Call, CallSite, Position
+from hangproof.model.frames import Stack, innermost_user_frame, user_frames
+from hangproof.model.history import Call, Position
 from hangproof.model.notes import InsideTry
 from hangproof.model.verdict import Outcome
 
@@ -19,7 +20,8 @@ def finding_of(blame: Blame, position: Position | None, outcome: Outcome, certai
     call, other_call = blame.callers.call, blame.others.call
     assert call is not None
     raised = blame.swallowed or (blame.callers.exception if blame.cause == Cause.HIDDEN_EXCEPTION else None)
-    stop_request = _stop_request(blame)
+    set_by_one, decided = flags.behind(blame), decision.of(blame)
+    logs = [blame.callers.history.ranks[these.rank] for these in (blame.callers, blame.others)]
     evidence = Diverged(
         cause=blame.cause,
         callers=blame.callers.ranks,
@@ -30,19 +32,17 @@ def finding_of(blame: Blame, position: Position | None, outcome: Outcome, certai
         inside=_framework_call(blame),
         raised=raised,
         caught_by=blame.culprits if blame.swallowed else (),
-        stop_flag=stop_request.label if stop_request else None,
+        flag=set_by_one.flag if set_by_one else None,
+        decision=decided,
+        culprits=blame.culprits,
+        started_at=(logs[0].started_at_step, logs[1].started_at_step),
     )
-    found = Finding(outcome, evidence, certain, blame.culprits, _places(blame, call), position, raised)
+    places = _places(blame, call, decided)
+    found = Finding(outcome, evidence, certain, blame.culprits, places, position, raised)
     was_missed = blame.cause in (Cause.SKIPPED_COLLECTIVE, Cause.UNEVEN_STEPS)
-    if was_missed and not stop_request and (tries := swallowed.tries_around(blame.callers)):
+    if was_missed and not found.is_blame_observed and (tries := swallowed.tries_around(blame.callers)):
         return found.with_notes(InsideTry(tries[0].line))
     return found
-
-
-def _stop_request(blame: Blame) -> CallSite | None:
-    """The line at which only the culprits asked their framework to stop training."""
-    callers, others = (blame.callers.history.ranks[these.rank] for these in (blame.callers, blame.others))
-    return others.stop_request if others.rank in blame.culprits and not callers.stop_request else None
 
 
 def _framework_call(blame: Blame) -> FrameworkCall | None:
@@ -53,32 +53,43 @@ def _framework_call(blame: Blame) -> FrameworkCall | None:
     if not (depth < len(stack) and not stack[depth].library and (by_line or not blame.others.call)):
         # A hook of the user's is the difference, so name what the hook calls.
         start = next((i for i in range(depth + 1, len(stack)) if not stack[i].library), None)
-    if start is not None and blame.cause != Cause.UNEVEN_STEPS:
+    # A Trainer's method is not the difference if the call comes from a hook that it runs.
+    if start is not None and blame.cause != Cause.UNEVEN_STEPS and not _ends_in_a_hook(stack[start:]):
         return frameworks.entry_point(stack, start) or frameworks.hidden_call(stack)
     return frameworks.hidden_call(stack)
 
 
-def _places(blame: Blame, call: Call) -> tuple[Place, ...]:
-    callers, others = blame.callers, blame.others
+def _ends_in_a_hook(stack: Stack) -> bool:
+    entry = next((depth for depth, frame in enumerate(stack) if frame.library), len(stack))
+    return bool(user_frames(stack[entry:]))
+
+
+def _places(blame: Blame, call: Call, decided: Decision | None) -> tuple[Place, ...]:
+    callers, others, history, fork = blame.callers, blame.others, blame.callers.history, blame.fork
     lines: list[Candidate] = []
     if blame.swallowed:
         lines.append((others.rank, innermost_user_frame(blame.swallowed.stack)))
     elif blame.cause == Cause.HIDDEN_EXCEPTION and callers.exception:
         lines.append((callers.rank, innermost_user_frame(callers.exception.stack)))
-    if stop_request := _stop_request(blame):
-        lines.append((others.rank, stop_request.user_frame))
+    if set_by_one := flags.behind(blame):
+        lines.append((set_by_one.setters.rank, set_by_one.flag.site.user_frame))
+    elif blame.cause == Cause.UNEVEN_STEPS and decided and decided.exit:
+        lines.append((others.rank, decided.frame))  # the call itself is innocent
 
     # A skipped line is listed under the rank that should have run it.
     owner = callers.rank if callers.rank in blame.culprits else others.rank
     own_line = innermost_user_frame(call.site.stack)
-    lines.append((owner, own_line if blame.cause == Cause.UNEVEN_STEPS else call.site.user_frame))
-    # The outermost line that only the callers ran, for a collective that is deep in a helper.
     depth = control_flow.parting(callers.stack, others.stack or callers.previous).depth
-    lines.append((callers.rank, next(iter(user_frames(callers.stack[depth:])), own_line)))
+    is_same_line = others.call is not None and others.call.site.identity == call.site.identity
+    outermost = fork.depth if fork and fork.stack == callers.stack else 0 if is_same_line else depth
+    by_hook = blame.cause == Cause.UNEVEN_STEPS and call.site.origin
+    lines.append((owner, own_line if by_hook else helpers.line_of(history, call, outermost)))
+    # The outermost line that only the callers ran, for a collective that is deep in the user's code.
+    lines.append((callers.rank, next(iter(user_frames(callers.stack[depth:])), None)))
 
     if others.call is None:
-        failure = others.history.ranks[others.rank].failure
+        failure = history.ranks[others.rank].failure
         lines.append((others.rank, innermost_user_frame(failure.stack) if failure else None))
     elif others.call.site.origin or not frameworks.own_doing(others.stack):
-        lines.append((others.rank, others.call.site.user_frame))
-    return places_of(lines)
+        lines.append((others.rank, helpers.line_of(history, others.call, outermost)))
+    return places_of([*lines, (callers.rank, own_line)])

@@ -8,10 +8,11 @@ from itertools import takewhile
 
 from hangproof import frameworks
 from hangproof.model.causes import DivergenceCause
-from hangproof.model.frames import Stack
+from hangproof.model.frames import Frame, Stack
 from hangproof.model.history import Call, History
 from hangproof.model.operations import STORE_WAIT, Raised
-from hangproof.model.source import Sources
+from hangproof.model.paths import Path, Turn
+from hangproof.model.source import Control, Sources
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class RankSet:
         return self.history.sources
 
     @property
+    def path(self) -> Path:
+        return self.history.ranks[self.rank].path
+
+    @property
     def stack(self) -> Stack:
         return self.call.site.stack if self.call else ()
 
@@ -38,7 +43,7 @@ class RankSet:
     @cached_property
     def earlier(self) -> list[Call]:
         """The calls that the same thread made before."""
-        calls = takewhile(lambda call: call is not self.call, self.history.ranks[self.rank].calls)
+        calls = takewhile(lambda call: call is not self.call, self.history.ranks[self.rank].known_calls)
         thread = self.call.thread if self.call else 0
         return [call for call in calls if call.thread == thread and call.op != STORE_WAIT]
 
@@ -69,6 +74,33 @@ class RankSet:
 
 
 @dataclass(frozen=True)
+class Fork:
+    """A condition that led one rank to its call, and another past it."""
+
+    caller: int
+    stack: Stack  # of that call
+    depth: int  # of the frame that has the condition
+    control: Control
+    own: Turn | None = None  # the caller's turn there, if it was recorded
+    theirs: Turn | None = None
+    has_two_calls: bool = False  # the other way has a call of its own
+
+    @property
+    def frame(self) -> Frame:
+        return self.stack[self.depth]._replace(line=self.control.header)
+
+    @property
+    def is_observed(self) -> bool:
+        return bool(self.own or self.theirs)
+
+    def is_about_rank(self, other: int) -> bool:
+        """By the source, or as one of its names had each rank's own number."""
+        ours, theirs = (turn.values if turn else {} for turn in (self.own, self.theirs))
+        pairs = ((value, theirs.get(name)) for name, value in ours.items() if type(value) is int)
+        return self.control.is_about_rank or (self.control.kind == "branch" and (self.caller, other) in pairs)
+
+
+@dataclass(frozen=True)
 class Blame:
     """The cause of a divergence, and the ranks that left the common path."""
 
@@ -77,6 +109,7 @@ class Blame:
     callers: RankSet  # the set whose call is unmatched, where that can be told
     others: RankSet
     swallowed: Raised | None = None  # what the others caught, and so skipped the call
+    fork: Fork | None = None
 
 
 def both(one: RankSet, other: RankSet) -> tuple[int, ...]:

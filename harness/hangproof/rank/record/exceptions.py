@@ -1,7 +1,7 @@
 """Record exceptions that do not end the rank: caught, held up on their way out, or fatal only to a thread.
 
 Python 3.12 can report each caught one at no other cost. Earlier releases could only by tracing, which would slow
-the whole job, so there an exception is seen if its handler prints, logs or warns. That way may go
+the whole job, so there an exception is seen if its handler has a probe, or prints, logs or warns. That way may go
 with Python 3.11.
 """
 
@@ -46,10 +46,20 @@ def _hook_logging(logging: ModuleType) -> None:
 
 def _reporting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
+    _note_in_flight()
+    return original(*args, **kwargs)
+
+
+def note_handled() -> None:
+    """For the probe at the start of an `except` of the user's."""
+    if not hasattr(sys, "monitoring"):
+        _note_in_flight()
+
+
+def _note_in_flight() -> None:
     error = sys.exc_info()[1]
     if error is not None and error.__traceback__:
         _handled(error.__traceback__.tb_frame.f_code, error.__traceback__.tb_lasti, error)
-    return original(*args, **kwargs)
 
 
 def _waiting(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

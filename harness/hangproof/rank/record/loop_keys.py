@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import inspect
 import linecache
-import sys
 from types import CodeType, FrameType
 
 from hangproof.model.frames import frame_at
+from hangproof.rank.record.variables import may_read, release
 from hangproof.source.keyed_loops import Key, key_of_loop
 
 _USER_FRAMES = 3  # the loop may call the collective through helpers
@@ -34,10 +34,7 @@ class LoopKey:
         if self._key.within:
             name, *attributes = self._key.within
             value = _key_of(value, variables.get(name, frame.f_globals.get(name)), attributes)
-        # Before 3.13 that is a copy, which the frame keeps, and with it every tensor in it. This may go with 3.12.
-        is_copy = type(variables) is dict and self._code.co_flags & inspect.CO_OPTIMIZED
-        if is_copy and sys.getrefcount(variables) <= 3 and sys.gettrace() is None:
-            variables.clear()
+        release(frame, variables)
         label = str(value)[:_MAX_LENGTH] if type(value) in (str, int) else ""
         self._seen.add(label)
         return label
@@ -58,7 +55,7 @@ def find(frame: FrameType | None) -> LoopKey | None:
         if not frame_at(code.co_filename, 0, "").library:
             users += 1
             key = key_of_loop("".join(linecache.getlines(code.co_filename)), frame.f_lineno or 0)
-            if key and {"locals", "vars", "exec", "eval"}.isdisjoint(code.co_names):  # they share that copy
+            if key and may_read(code):
                 return LoopKey(code, key)
         frame = frame.f_back
     return None

@@ -2,7 +2,7 @@
 
     when the process starts     stack dumps, the sandbox; under watch, a launcher's waitpid and kill
     when it may be a rank       under watch, how it exits
-    when a ledger is opened     caught exceptions, exec
+    when a ledger is opened     caught exceptions, exec; under run, probes in the modules that load from then on
     when torch is imported      the responder thread, collectives, groups, waits, frameworks; under watch,
                                 the rank's identity
     when the default group forms, if the job has faults: the fault points

@@ -20,6 +20,7 @@ from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.model.job import Function, Module, Script, Target
 from hangproof.rank import watched
+from hangproof.rank.paths import loading
 from hangproof.rank.startup import attach
 from hangproof.rank.state import state
 
@@ -53,6 +54,7 @@ def run(assignment: Assignment) -> int:
         attach.enter_sandbox(assignment.ledgers)
         attach.open_ledger(assignment.ledgers, assignment.rank, assignment.world_size)
         attach.answer_for_threads()
+        state.install_once(loading.install)
     attach.install_hooks()
     try:
         _run_target(assignment.target)
@@ -133,7 +135,7 @@ def _run_script(script: Script, main: ModuleType) -> None:
         code = loader.get_code("__main__")
     else:
         loader = importlib.machinery.SourceFileLoader("__main__", path)
-        code = loader.source_to_code(loader.get_data(path), path)
+        code = loading.compile_with_probes(path) or loader.source_to_code(loader.get_data(path), path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader, __annotations__={})
     exec(code, vars(main))
 

@@ -1,0 +1,5 @@
+"""x"""
+
+
+def install() -> None:
+    pass

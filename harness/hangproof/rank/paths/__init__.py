@@ -1,0 +1,1 @@
+"""Record which way a rank goes at the conditions and loops of the user's code."""
