@@ -49,7 +49,8 @@ def test_blocks_around_a_line(line, blocks):
     [
         ("/env/lib/python3.11/site-packages/torch/nn/module.py", "torch"),
         ("/usr/lib/python3/dist-packages/lightning/pytorch/trainer.py", "lightning"),
-        ("/env/lib/python3.11/site-packages/my_project/train.py", ""),
+        ("/env/lib/python3.11/site-packages/anything/train.py", "anything"),
+        ("<ipython-input-3-1a2b>", ""),
         ("/home/me/torch/train.py", ""),
         ("<frozen runpy>", "python"),
         (re.__file__, "python"),

@@ -52,8 +52,9 @@ def diagnose(history: History, ending: Ending, idle_ranks_left: bool = False) ->
     cycle = _cycle(missing, (proven & waiters) or waiters)
     if any(pending[member].op in P2P_OPS for member in cycle):
         return _p2p_cycle(history, [pending[member] for member in cycle], bool(proven))
-    rank = min(cycle, key=lambda rank: _most_telling_first(pending[rank]))
-    peer = cycle[(cycle.index(rank) + 1) % len(cycle)]
+    awaits = dict(zip(cycle, [*cycle[1:], cycle[0]], strict=True))
+    rank = min(cycle, key=lambda rank: _most_telling_first(history, pending[rank], awaits[rank]))
+    peer = awaits[rank]
     return _diverged(history, pending[rank], peer, pending, bool(proven))
 
 
@@ -76,9 +77,10 @@ def _rival_group(history: History, pending: Mapping[int, Call]) -> tuple[Call, i
     return None
 
 
-def _most_telling_first(call: Call) -> tuple[bool, int, int]:
-    """In a cycle, the smallest group says most: ranks outside it have no part in its calls."""
-    return (call.op != "new_group", len(call.group.members), call.rank)
+def _most_telling_first(history: History, call: Call, peer: int) -> tuple[bool, bool, int, int]:
+    """In a cycle, a call that the peer has gone past; or that of the smallest group, as others have no part in it."""
+    was_passed = RankSet(history, (call.rank,), call.rank, call).has_gone_on_with(peer)
+    return (call.op != "new_group", not was_passed, len(call.group.members), call.rank)
 
 
 def _has_left(history: History, rank: int, groups: set[Group]) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hangproof.judge import deadlocks
-from hangproof.judge.blame import alignment, divergence, rules
+from hangproof.judge.blame import alignment, divergence, forks, rules
 from hangproof.judge.blame.finding import finding_of
 from hangproof.model import causes, notes
 from hangproof.model.causes import Cause
@@ -33,7 +34,7 @@ def _reordered(history: History) -> Finding | None:
         return None
     call, other_call = swap
     sets = divergence.split_ranks(history, call, other_call, other_call.rank, {})
-    blame = rules.minority_or_both(Cause.REORDERED_COLLECTIVES, *sets)
+    blame = replace(rules.minority_or_both(Cause.REORDERED_COLLECTIVES, *sets), fork=forks.find(*sets))
     return finding_of(blame, Position(call.group, call.seq), Outcome.DESYNC, certain=False)
 
 

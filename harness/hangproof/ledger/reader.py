@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from hangproof.ledger.ring import Record
 from hangproof.model.frames import Frame
 from hangproof.model.history import Call, CallSite, Firing, Flag, History, Placement, RankLog, State, Wait
 from hangproof.model.job import STOP_SIGNALS
-from hangproof.model.operations import STORE_WAIT, UNKNOWN, Operation, Raised
+from hangproof.model.operations import MODULE_FORWARD, STORE_WAIT, UNKNOWN, Operation, Raised
 from hangproof.model.paths import Path, Turn, Way
 
 _OPEN_CALLS = 4096  # calls that may still be waited for
@@ -90,6 +91,15 @@ class Reader:
         self.read_definitions()
         ways = {number: turn.way for number, turn in self.first_turns.items()}
         return Path(list(self.first_turns.values()), self._ways_off, lambda: paths.decode(data, ways))
+
+    def read_cells(self) -> dict[str, str]:
+        """The source of a notebook's cells, by the names that their frames have."""
+        try:
+            return {
+                name: str(text) for name, text in json.loads(self._tail(records.CELLS, 0) or "{}").items()
+            }
+        except (ValueError, AttributeError, RecursionError):
+            return {}
 
     def frames(self) -> set[Frame]:
         """Every frame that the ledger has named so far."""
@@ -218,6 +228,9 @@ class Reader:
             log.paused = False
         elif kind == records.STOPPING:
             log.flags.append(Flag(sites[site], self._step, number))
+        elif kind == records.MODULE:
+            log.run_module(Call(log.rank, MODULE_FORWARD, UNKNOWN, UNKNOWN, sites[site], thread, time, self._step,
+                                self._epoch, number=number))  # fmt: skip
         elif kind == records.TRAINING:
             log.started_at_step = count
         elif kind == records.EXITING:

@@ -18,6 +18,7 @@ MAX_DEFINITION_BYTES = 32 << 20
 RECORDS = ".records"
 DEFINITIONS = ".definitions"
 SIGNALS = ".signals"  # a byte for each signal that the process handled
+CELLS = ".cells"  # the source of a notebook's cells. It may hold secrets, so it is deleted with the job's end
 GAVE_UP = ".gave-up"  # the signals file, renamed when recording stops: that needs no free block
 
 # Plain integers, as these are on the recorder's hot path.
@@ -57,6 +58,9 @@ DESTROYED = 28  # the default group
 ABORTED = 29  # detail: an operation, of the group
 RESCUED = 30  # from the deadlock that startup/teardown.py prevents
 TRAINING = 31  # a Trainer starts. count: its step, which is above 0 if it has resumed
+MODULE = (
+    32  # a sharded module's forward starts. site: labelled with its name, which is empty for the whole model
+)
 
 
 def decode_stack(frames: list[list[Any]]) -> Stack:

@@ -18,9 +18,10 @@ from hangproof.model.operations import FORMING_OPS, P2P_OPS, STORE_WAIT, UNKNOWN
 from hangproof.model.paths import Path
 from hangproof.model.source import Sources
 
-# The judge can trace a hang back this many collectives. Older ones that matched are dropped.
+# The judge has this many of a group's latest collectives. Of older ones that matched, only a few are kept.
 KEPT_CALLS = 5000
 _KEPT_VISITS = 1000
+_KEPT_PASSES = 4
 LONG_TIMEOUT = 60.0  # a job may rely on a shorter one, and catch it
 
 Difference = Literal["operation", "root", "dtype", "size", "reduce op"]  # what stops two calls from matching
@@ -201,6 +202,8 @@ class RankLog:
     unwinding: Raised | None = None  # in flight while it waits for a thread, a queue or a process
     thread_failure: Raised | None = None  # the latest that ended one of its other threads
     flags: deque[Flag] = field(default_factory=lambda: deque(maxlen=64))
+    # The sharded modules of its last forward passes, by the number of the pass. These are no collectives.
+    modules: dict[int, list[Call]] = field(default_factory=dict)
     started_at_step: int | None = None  # where its latest Trainer began, by that one's own count
     path: Path = field(default_factory=Path)
     early_calls: list[Call] = field(
@@ -225,6 +228,14 @@ class RankLog:
         self.points[site.label] = nth
         if len(visits := self.visits.setdefault(site, [])) < _KEPT_VISITS:
             visits.append(nth)
+
+    def run_module(self, call: Call) -> None:
+        latest = max(self.modules, default=0)
+        if not call.site.label:
+            self.modules[latest + 1] = []
+            self.modules.pop(latest + 1 - _KEPT_PASSES, None)
+        elif latest and len(self.modules[latest]) < KEPT_CALLS:
+            self.modules[latest].append(call)
 
     @property
     def known_calls(self) -> list[Call]:
@@ -271,6 +282,9 @@ class History:
     paired: dict[Group, dict[int, dict[int, Call]]] = field(default_factory=dict)  # by seq, then by rank
     next_seq: dict[Group, dict[int, int]] = field(default_factory=dict)  # by rank
     matched: dict[Group, MatchedPrefix] = field(default_factory=dict)  # saves checking those calls again
+    # As `paired`: the calls around each early sign of a divergence, which stay when their neighbours are dropped.
+    early: dict[Group, dict[int, dict[int, Call]]] = field(default_factory=dict)
+    early_signs: set[object] = field(default_factory=set)  # those that have been kept, each only once
     early_swap: tuple[Call, Call] | None = None  # two calls that were paired out of order, and since dropped
     open_p2p: dict[Route, deque[Call]] = field(default_factory=dict)  # sends or recvs without a partner
     untracked_receivers: set[tuple[Group, int]] = field(default_factory=set)  # their recvs cannot be paired
@@ -351,7 +365,7 @@ class History:
         return bool(self.aborted) and group._replace(backend="") in self.aborted
 
     def calls_at(self, group: Group, seq: int) -> dict[int, Call]:
-        return self.paired.get(group, {}).get(seq, {})
+        return self.paired.get(group, {}).get(seq) or self.early.get(group, {}).get(seq, {})
 
     def yet_to_call(self, call: Call) -> set[int]:
         """The members that are known not to have reached this call's sequence number."""

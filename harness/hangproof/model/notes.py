@@ -66,7 +66,7 @@ class LeftRunning(NamedTuple):
 
 
 class LeftToRestart(NamedTuple):
-    pass
+    in_notebook: bool
 
 
 class SilentNode(NamedTuple):
@@ -84,6 +84,21 @@ class LedgerGap(NamedTuple):
 
 class NoSource(NamedTuple):
     file: str
+
+
+class EditedSource(NamedTuple):
+    file: str
+    is_shown_as_loaded: bool
+
+
+class NoUsersCode(NamedTuple):
+    pass
+
+
+class BeganEarlier(NamedTuple):
+    """The oldest records were overwritten before they were read."""
+
+    ranks: Ranks
 
 
 class Unreadable(NamedTuple):
@@ -128,6 +143,7 @@ class DumpsLackStacks(NamedTuple):
 Note = (
     InsideTry | WatchdogAborted | HandledSignal | KilledWhenDone | LastWait | OtherAttempt | AlsoFound
     | FaultRole | LeftRunning | LeftToRestart | Rescued
-    | SilentNode | NoRecord | LedgerGap | NoSource | Unreadable | EarlierVerdict
+    | SilentNode | NoRecord | LedgerGap | NoSource | EditedSource | NoUsersCode | BeganEarlier
+    | Unreadable | EarlierVerdict
     | DumpLimit | DumpEndsEarly | DumpsWrapped | DumpsReadInPart | DumpsAreNewer | DumpsLackStacks
 )  # fmt: skip

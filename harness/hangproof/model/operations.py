@@ -60,6 +60,9 @@ class Raised(NamedTuple):
     time: float = 0.0
 
 
+MODULE_FORWARD = Operation("forward", Group("", (), 0, ""), "", 0, "", UNKNOWN)
+
+
 def is_named_like_a_collective(function: str) -> bool:
     """As those of torch.distributed are, and the frameworks' methods that only call them."""
     return any(word in function for word in _COLLECTIVE_WORDS)

@@ -20,6 +20,7 @@ import pytest
 from _pytest.assertion import rewrite
 from _pytest.config import get_config
 
+from hangproof.model import ownership
 from hangproof.model.errors import UsageError
 from hangproof.plugin import metadata_cache, rank_coverage, relaunch
 from hangproof.plugin.rank_plugin import RankPlugin
@@ -77,6 +78,7 @@ def run_test(request: Request, relaunched: bool = False) -> None:
         )
     else:
         rank = int(os.environ["RANK"])
+    ownership.run_as_script(str(request.path))
     rank_plugin = RankPlugin(request, rank)
     start_in = os.getcwd()
     os.chdir(request.invocation_dir)

@@ -10,7 +10,7 @@ from typing import Any
 from hangproof import frameworks
 from hangproof.model.causes import Diverged
 from hangproof.model.decisions import Decision, Side
-from hangproof.model.frames import user_frames
+from hangproof.model.frames import Frame, user_frames
 from hangproof.model.history import Call
 from hangproof.model.paths import Value
 from hangproof.model.wording import join_words, name_ranks
@@ -18,7 +18,7 @@ from hangproof.report.document import align
 
 _WAYS = {
     "branch": ("false", "true"),
-    "loop": ("ended", "went on"),
+    "loop": ("ended", "continued"),
     "flag": ("not set", "set"),
     "decorator": ("skipped", "ran"),
 }
@@ -54,11 +54,12 @@ def name_values(decision: Decision) -> list[str]:
 
 def chains(found: Diverged) -> list[str]:
     """Each side's way through the user's frames to its call, the culprits' first."""
-    sides = [(found.callers, found.call), (found.others, found.other_call)]
-    sides.sort(key=lambda side: side[0] != found.culprits)
-    return align(
-        [[name_ranks(ranks), *([call.op, _chain(call)] if call else ["no call"])] for ranks, call in sides]
-    )
+    rows: dict[tuple[str, ...], tuple[int, ...]] = {}
+    sides = [(found.callers, found.call, found.other_call), (found.others, found.other_call, found.call)]
+    for ranks, call, other in sorted(sides, key=lambda side: side[0] != found.culprits):
+        cells = (call.op, _chain(call, other)) if call else ("no call",)
+        rows[cells] = rows.get(cells, ()) + ranks
+    return align([[name_ranks(ranks), *cells] for cells, ranks in rows.items()])
 
 
 def as_json(decision: Decision) -> dict[str, Any]:
@@ -108,8 +109,14 @@ def _finite(value: Value) -> Value | str:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _chain(call: Call) -> str:
+def _starts_both(frame: Frame, other: Call | None) -> bool:
+    return other is None or frame in user_frames(other.site.stack)[:1]
+
+
+def _chain(call: Call, other: Call | None) -> str:
     frames = user_frames(call.site.origin) or user_frames(call.site.stack)
+    if len(frames) > 1 and frames[0].function == "<module>" and _starts_both(frames[0], other):
+        frames = frames[1:]  # as `main()`
     steps = [f"{os.path.basename(f.file)}:{f.line} {f.function}".removesuffix(" <module>") for f in frames]
     steps = list(dict.fromkeys(step for step in steps if not step.endswith("comp>")))
     if len(steps) > _MOST_FRAMES:

@@ -129,7 +129,12 @@ def _frameworks_fix(found: Diverged) -> str:
         found.cause == Cause.EXTRA_COLLECTIVE and frameworks.module_of(found.call.site)
     )
     if is_skip and inside.fix_if_skipped:
-        return f"{inside.fix_if_skipped} {'' if decision else inside.fix_if_unexplained}".rstrip()
+        if decision or not inside.fix_if_unexplained:
+            return inside.fix_if_skipped
+        # Both were seen to reach the call's line, so it is what ran before that differs.
+        if found.decision and not found.call.site.origin:
+            return inside.fix_if_unexplained
+        return f"{inside.fix_if_skipped} Or {inside.fix_if_unexplained}"
     if found.cause in (Cause.EXTRA_COLLECTIVE, Cause.SKIPPED_COLLECTIVE, Cause.REORDERED_COLLECTIVES):
         return inside.fix
     return ""

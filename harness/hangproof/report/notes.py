@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from hangproof.model import notes
+from hangproof.model.ownership import OWN_CODE
 from hangproof.model.wording import name_missing, name_ranks, name_signal, with_article
 from hangproof.report import causes
 from hangproof.report.phrases import name_call
@@ -44,8 +45,9 @@ def describe(note: notes.Note) -> str:
         case notes.LeftRunning(grace):
             until = f", and will be ended after {grace:g} s in which nothing moves" if grace else ""
             return f"the job has been left running{until}"
-        case notes.LeftToRestart():
-            return "the ranks will be killed, and torchrun left to start them again"
+        case notes.LeftToRestart(in_notebook):
+            then = "the notebook left running" if in_notebook else "torchrun left to start them again"
+            return f"the ranks will be killed, and {then}"
         case notes.SilentNode(folder):
             return f"the node that writes {folder} has gone silent, so its record may be stale"
         case notes.NoRecord(nodes):
@@ -57,6 +59,13 @@ def describe(note: notes.Note) -> str:
                 f"the source of {os.path.basename(file)} is neither in the record nor on this machine, "
                 "so the choice of rank and line rests on the calls alone"
             )
+        case notes.EditedSource(file, is_shown_as_loaded):
+            shown = "the lines above are those that ran" if is_shown_as_loaded else "its lines may have moved"
+            return f"{os.path.basename(file)} was edited after the job started; {shown}"
+        case notes.NoUsersCode():
+            return f"all of this is in installed packages. If one of them is yours, name it in {OWN_CODE}"
+        case notes.BeganEarlier(ranks):
+            return f"the oldest calls of {name_ranks(ranks)} are no longer in the record, so it may have begun earlier"
         case notes.Unreadable(error, hides_ending):
             return f"{error}, so how the run ended is not known" if hides_ending else error
         case notes.EarlierVerdict(outcome, summary):

@@ -67,16 +67,17 @@ def _answer(history: History, finding: Finding, cwd: str) -> list[Line]:
     if found is None:
         guess = [] if finding.is_blame_observed else [indented(_GUESS)]
         return [*_excerpt(history, place, cwd), *guess] if place else []
-    # The line that it leads to is shown below it, if that is near.
-    then = found.exit_line or (place.line if place and place.file == found.frame.file else 0)
-    last = then if 0 < then - found.frame.line <= _MOST_LINES_AFTER else found.frame.line
-    lines = _excerpt(history, found.frame, cwd, (found.frame.line, last), decision.name_ways(found))
+    # The lines that it leads to are shown below it, if they are near.
+    line, same_file = found.frame.line, place is not None and place.file == found.frame.file
+    then = (found.exit_line, place.line if place and same_file else 0)
+    last = max([line, *(number for number in then if 0 < number - line <= _MOST_LINES_AFTER)])
+    lines = _excerpt(history, found.frame, cwd, (line, last), decision.name_ways(found))
     lines += map(indented, filter(None, [*decision.name_values(found), decision.caveat(found)]))
-    if place and found.is_a_lead:
+    if place is None or (same_file and line <= place.line <= last):
+        return lines
+    if found.is_a_lead:
         return [*_excerpt(history, place, cwd), Line(""), *lines]
-    if place and (place.file != found.frame.file or not found.frame.line <= place.line <= last):
-        return [*lines, Line(""), *_excerpt(history, place, cwd, (place.line, place.line))]
-    return lines
+    return [*lines, Line(""), *_excerpt(history, place, cwd, (place.line, place.line))]
 
 
 def _chains(finding: Finding) -> list[Line]:

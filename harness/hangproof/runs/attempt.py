@@ -28,6 +28,8 @@ class Attempt:
         self.members = members
         for rank in members.keys() - self.readers.keys():
             self.readers[rank] = Reader(members[rank].stem)
+            if members[rank].in_notebook:
+                self._sources.add_files(self.readers[rank].read_cells())
         # Launchers number the ranks node by node. That holds here if it does for the ranks that we have.
         per_node = max((member.per_node or 0 for member in members.values()), default=0)
         is_regular = 0 < per_node < len(self.history.ranks) and all(
@@ -53,7 +55,7 @@ class Attempt:
             )
             # Another program with the same rank variables may yet come.
             log.absent = member.stage == "expected" and not member.is_sole and log.gone and not log.died
-        trim(self.history)
+        trim(self.history, {rank: reader.first_turns.values() for rank, reader in self.readers.items()})
 
     def set_status(self, rank: int, status: ProcessStatus) -> None:
         log = self.history.ranks[rank]

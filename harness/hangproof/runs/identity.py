@@ -35,6 +35,7 @@ class RankIdentity(NamedTuple):
     restart: int | None = None
     max_restarts: int | None = None
     is_sole: bool = False  # no other process will be this rank in this attempt
+    in_notebook: bool = False  # an interactive session has forked it
 
     @property
     def name(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
 import tokenize
@@ -28,12 +29,15 @@ Facts = TypeVar("Facts", Control, Function)
 class SourceStore:
     """Answers from what was stored, then from the files that it has been told to read, and keeps each answer.
 
-    Only `read_files` opens a file, so the judge does no I/O when it asks.
+    Only `read_files` and `edited` look at a file, so the judge does no I/O when it asks.
     """
 
     def __init__(self, foreign: bool = False) -> None:
         self._foreign = foreign  # the record may come from anywhere, and name any file
+        self._started = math.inf if foreign else time.time()
         self._files: dict[str, str | None] = {}
+        self._modified: dict[str, float] = {}  # as of when each was read
+        self._edited: dict[str, bool] = {}  # since the job started; and whether it was read before that
         self._text: dict[tuple[str, int], str] = {}
         self._blocks: dict[tuple[str, int], tuple[Block, ...]] = {}
         self._operands: dict[tuple[str, int], str] = {}
@@ -46,6 +50,8 @@ class SourceStore:
             place = (str(entry["file"]), int(entry["line"]))
             if "text" in entry:
                 self._text[place] = str(entry["text"])
+            if "edited" in entry:
+                self._edited[place[0]] = bool(entry["edited"])
             if "operand" in entry:
                 self._operands[place] = str(entry["operand"])
             if "blocks" in entry:
@@ -66,7 +72,22 @@ class SourceStore:
                 if is_source and os.path.isfile(file) and os.path.getsize(file) <= _MAX_FILE_BYTES:
                     with tokenize.open(file) as source:
                         content = source.read()
+                        self._modified[file] = os.fstat(source.fileno()).st_mtime
                     self._files[file] = content if self._is_unchanged(file, content) else None
+
+    def add_files(self, contents: Mapping[str, str]) -> None:
+        """For source that is in no file."""
+        self._files.update(contents)
+
+    def edited(self, files: Iterable[str]) -> dict[str, bool]:
+        """Those that have changed since the job started, each with whether we have what it was before."""
+        files = list(files)
+        for file in (file for file in files if file in self._modified and not self._foreign):
+            with contextlib.suppress(OSError):
+                was_read_in_time = self._modified[file] <= self._started
+                if not was_read_in_time or os.path.getmtime(file) != self._modified[file]:
+                    self._edited[file] = was_read_in_time
+        return {file: self._edited[file] for file in files if file in self._edited}
 
     def blocks(self, frame: Frame) -> tuple[Block, ...]:
         place = (frame.file, frame.line)
@@ -120,6 +141,7 @@ class SourceStore:
             "operand": self._operands,
             "controls": self._controls,
             "function": self._functions,
+            "edited": {(file, 0): was_read for file, was_read in self._edited.items()},
         }
         return [
             {"file": file, "line": line, kind: value}

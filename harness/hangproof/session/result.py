@@ -15,6 +15,7 @@ from hangproof.model.ending import Ending, Reason
 from hangproof.model.faults import Fault
 from hangproof.model.findings import Finding
 from hangproof.model.history import History
+from hangproof.model.notes import EditedSource
 from hangproof.model.verdict import Outcome, Verdict
 from hangproof.report import text
 from hangproof.report.document import Document, as_text
@@ -70,7 +71,12 @@ def judge_run(
         finding = Finding(
             Outcome.INCONCLUSIVE, causes.UnreadableLedgers(len(index.unreadable)), certain=False
         )
-    return Judged(history, injected.account(finding, faults, history, histories))
+    finding = injected.account(finding, faults, history, histories)
+    frames = [place.frame for place in finding.places] + (
+        [finding.decision.frame] if finding.decision else []
+    )
+    edited = index.sources.edited(frame.file for frame in frames)
+    return Judged(history, finding.with_notes(*(EditedSource(*entry) for entry in edited.items())))
 
 
 def write_up(judged: Judged, folder: RunFolder, *, new_page: bool, old_page: bool = False) -> Result:

@@ -44,7 +44,15 @@ def _is_passed_through(call: ast.Call, given: set[str]) -> bool:
 
 
 def _has_no_other_effect(function: Definition, line: int) -> bool:
-    """Each call whose result is dropped is a collective, or changes a tensor or a list in place."""
+    """Each call whose result is dropped is a collective, or changes a tensor or a list in place.
+
+    A function that decides on further collectives has logic of its own.
+    """
+    for branch in (
+        node for node in ast.walk(function) if isinstance(node, ast.If) and not spans([node], line)
+    ):
+        if any(is_named_like_a_collective(called_name(node)) for node in ast.walk(branch)):
+            return False
     statements = (
         node for node in ast.walk(function) if isinstance(node, ast.Expr) and not spans([node], line)
     )

@@ -137,6 +137,10 @@ class Monitor:
         living = self.living(self.current)
         return bool(living) and all((rank.restart or 0) < (rank.max_restarts or 0) for rank in living)
 
+    def is_in_a_notebook(self) -> bool:
+        living = self.living(self.current)
+        return bool(living) and all(rank.in_notebook for rank in living)
+
     def kill_for_restart(self, ending: Ending) -> None:
         living = self.living(self.current)
         for rank in living:
@@ -230,6 +234,8 @@ class Monitor:
             if self._is_own(rank) and self._local.is_here(rank) and not self._local.is_alive(rank):
                 ring.shrink(rank.stem + records.RECORDS)
                 paths.shrink(rank.stem)
+                with contextlib.suppress(OSError):
+                    os.remove(rank.stem + records.CELLS)
 
     def _are_ranks_done(self) -> bool:
         return all(log.has_destroyed_default_group or not log.running for log in self.history.ranks.values())

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from hangproof.launch import processes
-from hangproof.model.frames import Stack, frame_at, without_own_frames
+from hangproof.model.frames import Frame, Stack, without_own_frames
 from hangproof.rank.threads.responder import SUFFIX
 
 _POLL_SECONDS = 0.002
@@ -83,7 +83,7 @@ def _read(pid: int, file: str, token: str) -> Answer | None:
     if answer is None:
         return None
     threads = [
-        Thread(t["id"], t["number"], without_own_frames([frame_at(*f) for f in t["frames"]]), t["may_call"])
+        Thread(t["id"], t["number"], without_own_frames([Frame(*f) for f in t["frames"]]), t["may_call"])
         for t in answer["threads"]
     ]
     threads.sort(key=lambda thread: (thread.id != pid, thread.id))

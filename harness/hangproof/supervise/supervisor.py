@@ -119,9 +119,11 @@ class Supervisor:
                 return elsewhere
             age, found = stopwatch.read(now), self._find(now)
             if found and self._ends_the_job(found, age):
-                if found.reason == "exited" or not monitor.has_restarts_left():
+                if found.reason == "exited" or not (
+                    monitor.has_restarts_left() or monitor.is_in_a_notebook()
+                ):
                     return found
-                self._report(report, found, age, LeftToRestart())
+                self._report(report, found, age, LeftToRestart(monitor.is_in_a_notebook()))
                 monitor.kill_for_restart(found)
             elif timeout is not None and age >= timeout:
                 found, timeout = self._standing() or Ending("timeout", timeout), None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hangproof.frameworks.parts import RUN_THE_MODULE, Framework, Hidden, Patterns
 
 _ENGINE = r"deepspeed/runtime/engine\.py:"
-_FETCH = r"deepspeed/runtime/zero/partitioned_param_coordinator\.py:fetch_sub_module"
+_FETCH = r"deepspeed/runtime/zero/parameter_offload\.py:"
 _COMPARE = r"deepspeed/runtime/zero/utils\.py:assert_(ints|lst_len)_same_as_other_ranks"
 
 _PATTERNS = Patterns(

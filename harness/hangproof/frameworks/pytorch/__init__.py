@@ -25,7 +25,7 @@ _PATTERNS = Patterns(
             "DDP reduces gradients during backward, so every rank has to run each backward pass.",
             "run the same backward passes on every rank, or use the plain model (`model.module`) for this one.",
             "decide together whether to skip a batch (all_reduce a flag), or backpropagate a zero loss.",
-            "If a rank leaves some parameters unused, pass find_unused_parameters=True.",
+            "pass find_unused_parameters=True to DDP, if a rank leaves some parameters unused.",
             innermost=True,  # Python code that runs during backward, such as a hook, is not DDP's reducer
         ),
         Hidden(

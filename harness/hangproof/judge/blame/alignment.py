@@ -32,6 +32,14 @@ def sequences(history: History, group: Group, ranks: tuple[int, int]) -> tuple[l
     return calls_of(ranks[0]), calls_of(ranks[1])
 
 
+def with_early_calls(history: History, group: Group, ranks: tuple[int, int]) -> tuple[list[Call], list[Call]]:
+    """As `sequences`, after those older calls that were kept."""
+    a, b = sequences(history, group, ranks)
+    early = sorted(history.early.get(group, {}).items())
+    both = [calls for seq, calls in early if a and seq < a[0].seq and calls.keys() >= set(ranks)]
+    return [calls[ranks[0]] for calls in both] + a, [calls[ranks[1]] for calls in both] + b
+
+
 def first_divergence(sources: Sources, a: Sequence[Call], b: Sequence[Call], stop: int) -> int:
     """The position, at or before `stop`, at which the ranks left the common path for good."""
     sites_a, sites_b = {call.site.identity for call in a}, {call.site.identity for call in b}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from hangproof.judge.blame import alignment, forks, likely_fork, rules, swallowed
+from hangproof.judge.blame import alignment, forks, likely_fork, modules, rules, swallowed
 from hangproof.judge.blame.rank_set import Blame, Fork, RankSet
 from hangproof.judge.proofs.matching import difference
 from hangproof.model.history import Call, History, Position
@@ -25,12 +25,14 @@ def trace(history: History, call: Call, peer: int, instead: Mapping[int, Call | 
     """
     if call.op == "new_group":
         return _trace_groups(history, call, peer, instead)
-    a, b = alignment.sequences(history, call.group, (call.rank, peer))
+    a, b = alignment.with_early_calls(history, call.group, (call.rank, peer))
     stop = next((at for at, own in enumerate(a) if own is call), None)
     if stop is None or stop > len(b):  # the ring wrapped over the calls in between
         a, b, stop = [call], list(filter(None, [history.calls_at(call.group, call.seq).get(peer)])), 0
     at = alignment.first_divergence(history.sources, a, b, stop)
     found = _blame_at(history, a, b, at, peer, instead)
+    if not found.blame.swallowed and (sets := modules.first_difference(history, call, peer)):
+        return found._replace(blame=rules.assign(*sets))
     if _may_follow_a_skip(found.blame) and (skip := forks.first_skip(history, a, b, at)) is not None:
         earlier = _blame_at(history, a, b, skip, peer, {})
         return earlier if earlier.blame.fork else found
@@ -57,6 +59,8 @@ def _blame_at(
         found = replace(found, cause=Cause.ARGUMENT_MISMATCH if difference(a[at], b[at]) else found.cause)
     elif found.cause == Cause.UNEVEN_STEPS:
         found, position = _skipped_backward(found, a[:at], b[:at]) or (found, position)
+    if (missed := found.callers.call) and missed.is_collective and missed.group != position.group:
+        position = Position(missed.group, missed.seq)
     return Divergence(swallowed.reassign(found) or found, position)
 
 

@@ -12,7 +12,7 @@ from hangproof.model.decisions import Decision
 from hangproof.model.findings import Finding, Place
 from hangproof.model.frames import Stack, innermost_user_frame, user_frames
 from hangproof.model.history import Call, Position
-from hangproof.model.notes import InsideTry
+from hangproof.model.notes import BeganEarlier, InsideTry, NoUsersCode
 from hangproof.model.verdict import Outcome
 
 
@@ -39,6 +39,10 @@ def finding_of(blame: Blame, position: Position | None, outcome: Outcome, certai
     )
     places = _places(blame, call, decided)
     found = Finding(outcome, evidence, certain, blame.culprits, places, position, raised)
+    if not places and call.site.stack:
+        found = found.with_notes(NoUsersCode())
+    if wrapped := tuple(log.rank for log in logs if log.wrapped):
+        found = found.with_notes(BeganEarlier(wrapped))
     was_missed = blame.cause in (Cause.SKIPPED_COLLECTIVE, Cause.UNEVEN_STEPS)
     if was_missed and not found.is_blame_observed and (tries := swallowed.tries_around(blame.callers)):
         return found.with_notes(InsideTry(tries[0].line))

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hangproof.judge.blame.rank_set import Fork, RankSet
-from hangproof.model.frames import Stack
+from hangproof.model.frames import Stack, user_frames
 from hangproof.model.history import Call, History
 from hangproof.model.paths import Line, Path, Turn
 from hangproof.model.source import Control, Sources
@@ -99,7 +99,7 @@ def _missed(callers: RankSet, others: RankSet) -> Fork | None:
     if call is None or call.thread or not (callers.path and others.path):
         return None
     controls = controls_of(callers.sources, callers.stack)
-    if other_call and other_call.site.identity != call.site.identity:
+    if other_call and user_frames(others.stack) != user_frames(callers.stack):
         controls = _without_those_passed(controls, controls_of(others.sources, others.stack))
     for own, theirs in _windows(callers, others, call.number, other_call.number if other_call else None):
         if found := _compare(controls, own, theirs):

@@ -7,7 +7,12 @@ from hangproof.model.history import Call, History
 from hangproof.model.operations import is_named_like_a_collective
 
 # Frames that only hand a call on, from one function of the user's to another.
-_TRANSPARENT = ("contextlib.py", "functools.py", "torch/utils/_contextlib.py", "torch/nn/modules/module.py")
+_TRANSPARENT = (
+    "contextlib.py",
+    "functools.py",
+    "torch/nn/modules/module.py",
+    "torch/nn/modules/container.py",
+)
 _ENTRY_FRAMES = 3  # of a library, among which is the function that the user called. The rest are decorators
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from hangproof import frameworks
 from hangproof.model.causes import DivergenceCause
 from hangproof.model.frames import Frame, Stack
 from hangproof.model.history import Call, History
-from hangproof.model.operations import STORE_WAIT, Raised
+from hangproof.model.operations import MODULE_FORWARD, STORE_WAIT, Raised
 from hangproof.model.paths import Path, Turn
 from hangproof.model.source import Control, Sources
 
@@ -43,7 +43,10 @@ class RankSet:
     @cached_property
     def earlier(self) -> list[Call]:
         """The calls that the same thread made before."""
-        calls = takewhile(lambda call: call is not self.call, self.history.ranks[self.rank].known_calls)
+        log = self.history.ranks[self.rank]
+        is_a_module = self.call is not None and self.call.operation is MODULE_FORWARD
+        known = chain.from_iterable(log.modules.values()) if is_a_module else log.known_calls
+        calls = takewhile(lambda call: call is not self.call, known)
         thread = self.call.thread if self.call else 0
         return [call for call in calls if call.thread == thread and call.op != STORE_WAIT]
 
@@ -58,6 +61,21 @@ class RankSet:
         raised = self.call.handling if self.call else None
         is_own = raised and raised.type != "GeneratorExit" and not frameworks.is_symptom(raised)
         return raised if is_own else None
+
+    def has_gone_on_with(self, peer: int) -> bool:
+        """Whether the peer lacks their call, but has made a later one of theirs on another group."""
+        call, calls_at = self.call, self.history.calls_at
+        if call is None or not call.is_collective or peer in calls_at(call.group, call.seq):
+            return False
+        later = takewhile(
+            lambda each: each.number > call.number, reversed(self.history.ranks[self.rank].calls)
+        )
+        together = (each for each in later if each.is_collective and each.thread == call.thread)
+        return any(
+            (theirs := calls_at(each.group, each.seq).get(peer))
+            and theirs.site.identity == each.site.identity
+            for each in together
+        )
 
     def has_made(self, call: Call) -> bool:
         return any(earlier.site.identity == call.site.identity for earlier in self.earlier)

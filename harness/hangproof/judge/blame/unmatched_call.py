@@ -18,6 +18,11 @@ def find(one: RankSet, other: RankSet) -> RankSet | None:
     return next(filter(None, (rule(one, other) for rule in _RULES)), None)
 
 
+def _passed_by(one: RankSet, other: RankSet) -> RankSet | None:
+    """One set did not wait for its call, and has made a later one together with the other."""
+    return next((a for a, b in ((one, other), (other, one)) if a.has_gone_on_with(b.rank)), None)
+
+
 def _catches_up_later(one: RankSet, other: RankSet) -> RankSet | None:
     """One set goes on to make the other's call, and not the other way round."""
     if (one.detour is None) == (other.detour is None):
@@ -61,6 +66,7 @@ def _came_next_on_earlier_steps(one: RankSet, other: RankSet) -> RankSet | None:
 
 
 _RULES = (
+    _passed_by,
     _catches_up_later,
     _earlier_epoch,
     _place_in_loop,

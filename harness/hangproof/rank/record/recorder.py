@@ -167,7 +167,7 @@ class Recorder:
 
     def note_exception(self, kind: int, error: BaseException, index: int = 0) -> None:
         try:
-            self.note(kind, self.sites.of_exception(error), index)
+            self.note(kind, self.sites.of_exception(error, is_final=kind == records.FAILED), index)
         except Exception as own:
             self.give_up(own)
 

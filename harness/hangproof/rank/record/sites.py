@@ -10,11 +10,10 @@ from types import CodeType, FrameType, TracebackType
 
 from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame, Stack, frame_at
+from hangproof.model.ownership import STARTERS
 
 _MAX_MESSAGE = 2000
-_STARTERS = frozenset(
-    "python generated hangproof torch pytest _pytest pluggy pytest_timeout coverage".split()
-)
+_MOST_MESSAGES = 200  # of one type, from one place
 _LONG_WALK = 16  # entries of a key, two for each frame
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # their callers change
 
@@ -43,7 +42,7 @@ class Sites:
         self._sites: dict[tuple[Stack, str, int], int] = {}
         self._stacks: dict[int, Stack] = {0: ()}
         self._blamed: tuple[int, Stack, int] = (0, (), 0)
-        self._exceptions: dict[tuple[str, Stack, int], int] = {}
+        self._exceptions: dict[tuple[str, Stack, int], dict[str, int]] = {}  # then by message
 
     def at(self, top: FrameType | None, label: str = "", origin: int = 0) -> int:
         """The id of the stack that ends in this frame. It is defined in the ledger when first seen."""
@@ -83,29 +82,31 @@ class Sites:
         """A site for a function's first line."""
         return self._define((frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0)
 
-    def of_exception(self, error: BaseException) -> int:
+    def of_exception(self, error: BaseException, is_final: bool = False) -> int:
         name = "SystemExit" if isinstance(error, SystemExit) else type(error).__name__
         stack = _unwound(error.__traceback__)
         blamed, raised_at, origin = self._blamed
         origin = origin if (blamed, raised_at) == (id(error), stack[-1:]) else 0
-        if (name, stack, origin) not in self._exceptions:
-            try:
-                message = str(error)[:_MAX_MESSAGE]
-            except Exception:
-                message = ""
-            self._exceptions[name, stack, origin] = self._writer.define(
-                "exception", type=name, message=message, stack=stack, origin=self._stacks[origin]
-            )
-        return self._exceptions[name, stack, origin]
+        try:
+            message = str(error)[:_MAX_MESSAGE]
+        except Exception:
+            message = ""
+        return self._define_exception(name, message, stack, origin, is_final)
 
     def of_exit(self, frame: FrameType, code: object) -> int:
         """The SystemExit that this frame is about to raise."""
-        stack = _walk(frame, {})
-        if ("SystemExit", stack, 0) not in self._exceptions:
-            self._exceptions["SystemExit", stack, 0] = self._writer.define(
-                "exception", type="SystemExit", message=str(code)[:_MAX_MESSAGE], stack=stack, origin=()
+        return self._define_exception("SystemExit", str(code)[:_MAX_MESSAGE], _walk(frame, {}), 0, True)
+
+    def _define_exception(self, name: str, message: str, stack: Stack, origin: int, is_final: bool) -> int:
+        """A job may catch millions, each with its own message. Past a limit, only one that ends it keeps that."""
+        known = self._exceptions.setdefault((name, stack, origin), {})
+        if message not in known and len(known) >= _MOST_MESSAGES and not is_final:
+            message = ""
+        if message not in known:
+            known[message] = self._writer.define(
+                "exception", type=name, message=message, stack=stack, origin=self._stacks[origin]
             )
-        return self._exceptions["SystemExit", stack, 0]
+        return known[message]
 
     def blame(self, error: BaseException, origin: int) -> None:
         """Tie an exception that a framework raised to the user's line behind it."""
@@ -158,5 +159,5 @@ def _unwound(traceback: TracebackType | None) -> Stack:
 
 def _visible(frames: list[Frame]) -> Stack:
     """Drop our frames, and those that started the rank: they differ, and mean nothing."""
-    start = next((i for i, frame in enumerate(frames) if frame.library not in _STARTERS), 0)
+    start = next((i for i, frame in enumerate(frames) if frame.library not in STARTERS), 0)
     return tuple(frame for frame in frames[start:] if frame.library != "hangproof")

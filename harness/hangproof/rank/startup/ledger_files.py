@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import json
 import os
 import signal
+import sys
 
 from hangproof.ledger import records
 from hangproof.ledger.writer import Writer
+from hangproof.model import ownership
 from hangproof.rank.record.recorder import Recorder, warn
 from hangproof.rank.startup import stack_dumps
 from hangproof.rank.state import state
@@ -22,6 +25,8 @@ def open_ledger(folder: str, rank: int, world_size: int, facts: dict[str, object
     stem = os.path.join(folder, f"rank-{rank}-{pid}-{os.urandom(2).hex()}")
     try:
         _listen(stem)
+        _find_users_program()
+        facts = {**facts, "in_notebook": True} if _save_cells(stem) else facts
         writer = Writer(stem, {"rank": rank, "world_size": world_size, "pid": pid, **facts})
     except OSError as error:
         warn(f"cannot record in {folder} ({error.strerror})")
@@ -46,6 +51,32 @@ def close_ledger() -> None:
             if current != state.wakeup_fd:
                 signal.set_wakeup_fd(current)
         state.wakeup_fd = None
+
+
+def _find_users_program() -> None:
+    """Under `watch`, that is what Python was started with."""
+    main = vars(sys.modules["__main__"]) if "__main__" in sys.modules and state.watch_folder else {}
+    if spec := main.get("__spec__"):
+        ownership.run_as_module(spec.name)
+    elif file := main.get("__file__"):
+        ownership.run_as_script(file)
+
+
+def _save_cells(stem: str) -> bool:
+    """Hand the supervisor the cells of the notebook that forked this rank, if one did. They are in no file."""
+    if "IPython" not in sys.modules:
+        return False
+    entries = list(sys.modules["linecache"].cache.items())
+    in_memory = {name: entry[2] for name, entry in entries if len(entry) == 4 and entry[1] is None}
+    cells = {
+        n: "".join(lines)
+        for n, lines in in_memory.items()
+        if not ownership.library_of(n) and not os.path.exists(n)
+    }
+    if cells:
+        with open(stem + records.CELLS, "w") as file:
+            json.dump(cells, file)
+    return bool(cells)
 
 
 def _listen(stem: str) -> None:

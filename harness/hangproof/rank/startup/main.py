@@ -17,6 +17,7 @@ from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 from hangproof.ledger import records
+from hangproof.model import ownership
 from hangproof.model.frames import frame_at
 from hangproof.model.job import Function, Module, Script, Target
 from hangproof.rank import watched
@@ -92,6 +93,7 @@ def _run_target(target: Target) -> None:
         sys.argv = ["-m", *target.args]
         sys.orig_argv = [sys.executable, "-u", "-m", target.name, *target.args]
         _put_first(os.getcwd())
+        ownership.run_as_module(target.name)
         runpy._run_module_as_main(target.name)  # type: ignore[attr-defined]
     else:
         _run_function(target)
@@ -124,6 +126,7 @@ def _run_script(script: Script, main: ModuleType) -> None:
     sys.argv = [script.path, *script.args]
     sys.orig_argv = [sys.executable, "-u", *sys.argv]
     path = os.path.join(os.getcwd(), script.path)
+    ownership.run_as_script(path)
     if os.path.isdir(path) or zipfile.is_zipfile(path):
         sys.path.insert(0, path)
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
@@ -143,6 +146,7 @@ def _run_script(script: Script, main: ModuleType) -> None:
 def _run_function(target: Function) -> None:
     sys.argv = [target.main_file or target.file or "-c"]
     sys.path[:] = target.sys_path
+    ownership.run_as_script(target.file or sys.argv[0])
     if target.main_file:
         # Under another name, as multiprocessing does it, so that the `__main__` guard stays shut.
         sys.modules["__main__"] = _load("__mp_main__", target.main_file)

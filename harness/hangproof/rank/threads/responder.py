@@ -15,6 +15,7 @@ import threading
 from types import FrameType
 from typing import Any
 
+from hangproof.model.frames import frame_at
 from hangproof.rank.anonymous import anonymous_file
 from hangproof.rank.record.other_threads import native_callers
 from hangproof.rank.record.sites import current_frames
@@ -96,7 +97,7 @@ def _describe(with_callers: bool) -> dict[str, Any]:
             {
                 "id": os.getpid() if is_main else getattr(thread, "native_id", 0) or 0,
                 "number": 0 if is_main else numbers.get(ident, UNNUMBERED),
-                "frames": [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in stack],
+                "frames": [frame_at(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in stack],
                 "may_call": with_callers and not is_ours and reach.may_make_a_call(stack),
             }
         )
