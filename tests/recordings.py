@@ -23,11 +23,17 @@ import replay
 RECORDED = Path(__file__).parent / "judge/recorded"
 RECORD = struct.Struct("<QBxHIIqqdI")
 CALLED, ACCEPTED, WAITING = 1, 2, 4  # kinds of record
-KEPT_FILES = ("node.json", "ledgers/*.records", "ledgers/*.definitions", "ledgers/*.signals")
+KEPT_FILES = (
+    "node.json",
+    "ledgers/*.records",
+    "ledgers/*.definitions",
+    "ledgers/*.signals",
+    "ledgers/*.paths",
+)
 KEPT_OF_RUN_JSON = ("format", "backend", "faults", "start", "world_size", "versions")
 FIELDS = (
     "outcome cause certain culprit_ranks sites summary world_size backend collectives exit_codes notes faults "
-    "first_divergence stacks"
+    "first_divergence stacks fix blame decision"
 ).split()
 
 
@@ -51,7 +57,7 @@ class Recording:
                 content = b"".join(
                     RECORD.pack(*record) for record in RECORD.iter_unpack(content) if record[0]
                 )
-            elif path.suffix != ".signals":
+            elif path.suffix not in (".signals", ".paths"):
                 content = without_local_paths(content.decode(), cwd).encode()
             files[str(path.relative_to(folder))] = content
         self.archive.parent.mkdir(parents=True, exist_ok=True)

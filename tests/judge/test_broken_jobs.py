@@ -37,11 +37,11 @@ dist.barrier()
 """, "extra-collective", [0]),
     case("extra on every step", """
 def log(value):
-    dist.all_reduce(value)  # here
+    dist.all_reduce(value)
 for step in range(6):
     dist.all_reduce(x)
     if rank == 0:
-        log(x)
+        log(x)  # here
 dist.barrier()
 """, "extra-collective", [0], nproc=4),
     case("extra behind an early return", """
@@ -122,12 +122,12 @@ dist.barrier()
     case("skipped after a swallowed exception", """
 for step in range(4):
     try:
-        ratio = 1 / (step - 2 if rank else 1)
-        dist.all_reduce(x)  # here
+        ratio = 1 / (step - 2 if rank else 1)  # here
+        dist.all_reduce(x)
     except ZeroDivisionError:
         pass
     dist.barrier()
-""", "skipped-collective", [1]),
+""", "hidden-exception", [1]),
     case("skipped in a sub-group", """
 pair = dist.new_group([0, 1])
 for step in range(3):
@@ -156,8 +156,8 @@ for epoch in range(2):
 """, "uneven-steps", [1]),
     case("early stop on one rank", """
 for step in range(5):
-    dist.all_reduce(x)  # here
-    if rank == 0 and step == 2:
+    dist.all_reduce(x)
+    if rank == 0 and step == 2:  # here
         break
 dist.barrier()
 """, "uneven-steps", [0]),

@@ -47,13 +47,13 @@ totals = {name: total(x.clone()) for name in names}
 """),
     "two branches and a helper": ("reordered-collectives", [0, 1], """
 def total(value):
-    dist.all_reduce(value)  # here
+    dist.all_reduce(value)
 loss, count = x.clone(), x.clone()
 if rank:
     total(loss)
     total(count)
 else:
-    total(count)
+    total(count)  # here
     total(loss)
 """),
     "FSDP layers of one size": ("reordered-collectives", [0, 1], FSDP + "model(x, [rank]).sum().backward()\n"),

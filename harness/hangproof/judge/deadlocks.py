@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hangproof import frameworks
 from hangproof.judge import stalls
-from hangproof.judge.blame import divergence, rules
+from hangproof.judge.blame import decision, divergence, rules
 from hangproof.judge.blame.finding import finding_of
 from hangproof.judge.blame.rank_set import RankSet
 from hangproof.judge.places import call_lines, places_of
@@ -106,7 +106,8 @@ def _diverged(
 ) -> Finding:
     """`peer` will not make its part of `call`. `instead` has what ranks are doing in its place."""
     if call.op in P2P_OPS:
-        return _p2p_hang(causes.UnansweredP2P(call, peer_exited=True), (call.rank, peer), [call], certain)
+        hang = _p2p_hang(causes.UnansweredP2P(call, peer_exited=True), (call.rank, peer), [call], certain)
+        return _with_a_skipped_message(history, hang, [call])
     found = divergence.trace(history, _unanswered_creation(history, call, peer) or call, peer, instead)
     return finding_of(*found, Outcome.HANG, certain)
 
@@ -125,7 +126,14 @@ def _p2p_cycle(history: History, calls: list[Call], certain: bool) -> Finding:
     if raised and rest:
         return finding_of(rules.assign(raised[0], rest[0]), None, Outcome.HANG, certain)
     calls = sorted(calls, key=lambda call: (call.op not in P2P_OPS, call.rank))
-    return _p2p_hang(causes.P2PCycle(tuple(calls)), (call.rank for call in calls), calls, certain)
+    hang = _p2p_hang(causes.P2PCycle(tuple(calls)), (call.rank for call in calls), calls, certain)
+    return _with_a_skipped_message(history, hang, [call for call in calls if call.op in P2P_OPS])
+
+
+def _with_a_skipped_message(history: History, found: Finding, calls: Iterable[Call]) -> Finding:
+    """Blame one end alone, if it was seen to pass over its part of one of these."""
+    decided = next(filter(None, (decision.behind_message(history, call) for call in calls)), None)
+    return replace(found, culprits=decided.sides[0].ranks, decision=decided) if decided else found
 
 
 def _dropped_handle(pending: Mapping[int, Call]) -> Finding | None:

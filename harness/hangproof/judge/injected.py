@@ -45,7 +45,7 @@ def account(
 def _blame_the_fault(found: Finding, fault: Fault, firings: list[Firing]) -> Finding:
     ranks = tuple(sorted({firing.rank for firing in firings}))
     places = places_of([*((firing.rank, firing.site.user_frame) for firing in firings), *found.places])
-    found = replace(found, culprits=ranks, places=places, is_injected=True).with_notes(
+    found = replace(found, culprits=ranks, places=places, decision=None, is_injected=True).with_notes(
         FaultRole("is the failure")
     )
     if fault.cause == Cause.DISCONNECTED:  # the ranks' calls agreed, and only their errors show

@@ -22,7 +22,7 @@ class Side(NamedTuple):
 class Decision:
     kind: Kind
     frame: Frame
-    sides: tuple[Side, Side]
+    sides: tuple[Side, ...]  # only one if the ranks run different code, as the two ends of a message do
     is_observed: bool
     is_a_lead: bool = False  # the ranks differed here shortly before, but it need not be why they parted
     is_about_rank: bool = False

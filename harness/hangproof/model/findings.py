@@ -30,6 +30,7 @@ class Finding:
     places: tuple[Place, ...] = ()  # the most responsible first
     divergence: Position | None = None
     raised: Raised | None = None  # an exception whose traceback is worth showing
+    decision: Decision | None = None
     notes: tuple[Note, ...] = ()
     injections: tuple[causes.Injection, ...] = ()
     is_injected: bool = False  # an injected fault is the whole cause, so the job has nothing to fix
@@ -37,11 +38,6 @@ class Finding:
     @property
     def cause(self) -> causes.Cause | None:
         return self.evidence.cause
-
-    @property
-    def decision(self) -> Decision | None:
-        is_the_jobs = isinstance(self.evidence, causes.Diverged) and not self.is_injected
-        return self.evidence.decision if is_the_jobs else None  # type: ignore[union-attr]
 
     @property
     def is_blame_observed(self) -> bool:

@@ -20,6 +20,11 @@ _DUMP_AGAIN = "dump every rank while the job hangs, and give all the files to `h
 
 def words_of(finding: Finding) -> Words:
     words = describe(finding.evidence)
+    if finding.decision and isinstance(finding.evidence, causes.UnansweredP2P | causes.P2PCycle):
+        line = finding.decision.frame.line
+        return words._replace(
+            fix=f"answer the message on both ways of line {line}, or tell the peer to skip it too."
+        )
     return Words(words.summary) if finding.is_injected else words
 
 

@@ -52,12 +52,10 @@ def controls_of(source: str, line: int) -> tuple[Control, ...]:
                 )
     if own and (loop := comprehension_at(own, line)):
         found.append(Control("comprehension", loop.lineno, False, loop.lineno))
-    elif own and not hasattr(own, "body"):
-        for choice in (node for node in ast.walk(own) if isinstance(node, ast.IfExp) and spans([node], line)):
-            arms = [way for way, arm in ((True, choice.body), (False, choice.orelse)) if _calls_at(arm, line)]
-            if len(arms) == 1:
-                about_rank = is_about_rank(tree, choice.test)
-                found.append(Control("branch", choice.lineno, not arms[0], 0, about_rank))
+    elif isinstance(choice := getattr(own, "value", None), ast.IfExp):
+        arms = [way for way, arm in ((True, choice.body), (False, choice.orelse)) if _calls_at(arm, line)]
+        if len(arms) == 1:
+            found.append(Control("branch", choice.lineno, not arms[0], 0, is_about_rank(tree, choice.test)))
     return tuple(sorted(found, key=lambda each: (each.header, not each.exit)))
 
 

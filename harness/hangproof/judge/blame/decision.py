@@ -11,6 +11,7 @@ from hangproof.judge.blame.rank_set import Blame, Fork, RankSet
 from hangproof.model.causes import Cause
 from hangproof.model.decisions import Decision, Side
 from hangproof.model.frames import Frame, Stack
+from hangproof.model.history import Call, History
 from hangproof.model.paths import Turn, Value
 
 _MOST_RANKS = 64  # whose values are looked up, in each set
@@ -27,6 +28,19 @@ def of(blame: Blame) -> Decision | None:
         or _at_library_decorator(blame)
         or (blame.fork and _at_fork(blame.fork, blame.callers, blame.others))
         or _lead(blame.callers, blame.others)
+    )
+
+
+def behind_message(history: History, call: Call) -> Decision | None:
+    """For a send or a recv that its peer has not answered. Only the peer runs the condition."""
+    fork = forks.before_message(history, call)
+    if fork is None or fork.theirs is None:
+        return None
+    peer, control = call.operation.peer, fork.control
+    values = {name: {peer: value} for name, value in fork.theirs.values.items()}
+    sides = (Side((peer,), control.misses_if),)
+    return Decision(
+        "branch", fork.frame, sides, True, exit=control.exit, exit_line=control.exit_line, values=values
     )
 
 

@@ -38,7 +38,7 @@ def finding_of(blame: Blame, position: Position | None, outcome: Outcome, certai
         started_at=(logs[0].started_at_step, logs[1].started_at_step),
     )
     places = _places(blame, call, decided)
-    found = Finding(outcome, evidence, certain, blame.culprits, places, position, raised)
+    found = Finding(outcome, evidence, certain, blame.culprits, places, position, raised, decided)
     if not places and call.site.stack:
         found = found.with_notes(NoUsersCode())
     if wrapped := tuple(log.rank for log in logs if log.wrapped):

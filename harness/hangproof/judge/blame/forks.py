@@ -78,6 +78,24 @@ def first_skip(history: History, a: Sequence[Call], b: Sequence[Call], at: int) 
     return min(position for position, rank in skips if rank == most)
 
 
+def before_message(history: History, call: Call) -> Fork | None:
+    """The new turn by which a peer missed its end of this send or recv, which it had made before."""
+    log = history.ranks[call.rank]
+    earlier = (each.partner for each in log.calls if each.site.identity == call.site.identity)
+    usual = next((each for each in earlier if each and each.rank == call.operation.peer), None)
+    if usual is None:
+        return None
+    controls = controls_of(history.sources, usual.site.stack)
+    # It may lie far back, as the peer's later messages have each answered an earlier call.
+    turns = [turn for turn in history.ranks[usual.rank].path.first_turns if turn.position >= usual.number]
+    for turn in (
+        turn for turn in reversed(turns) if turn.way.kind == "branch" and not log.path.first_on(turn.way)
+    ):
+        if found := _leading_past(controls, turn, turns):
+            return Fork(call.rank, usual.site.stack, *found, theirs=turn)
+    return None
+
+
 def controls_of(sources: Sources, stack: Stack) -> Controls:
     found: Controls = defaultdict(list)
     for depth, frame in enumerate(stack):

@@ -183,14 +183,20 @@ def _parted_in_a_framework(case: _Unmatched) -> Blame | None:
 
 
 def _first_time_under_a_condition(case: _Unmatched) -> Blame | None:
-    """No rank has made the call before, so it is extra; unless the others jumped past it because of their data."""
+    """No rank has made the call before, so it is extra; unless the others jumped out of the job, or by their data."""
+    has_left = case.others.call is None
     if fork := case.fork:
-        return case.skipped if fork.control.exit and not fork.is_about_rank(case.others.rank) else case.extra
+        has_jumped = fork.control.exit and (has_left or not fork.is_about_rank(case.others.rank))
+        return case.skipped if has_jumped else case.extra
     if case.guard is None:
         return None
     depth, guard = case.guard
     in_helper = depth > control_flow.parting(case.callers.stack, case.common_path).depth
-    return case.extra if guard.kind == "branch" or (in_helper and not guard.catches) else case.skipped
+    return (
+        case.extra
+        if guard.kind == "branch" or (in_helper and not guard.catches and not has_left)
+        else case.skipped
+    )
 
 
 # The first that applies decides. If none does, the call was skipped.

@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import marshal
 import os
+import runpy
 import sys
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
@@ -14,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from hangproof.model.frames import frame_at
-from hangproof.rank.patching import wrap
+from hangproof.rank.patching import wrap, wrap_builtin
 from hangproof.rank.paths import probes
 from hangproof.rank.state import state
 from hangproof.source import probes as syntax
@@ -30,6 +31,8 @@ def install() -> None:
         with contextlib.suppress(OSError):  # a full disk
             probes.start(state.recorder)
             wrap(SourceFileLoader, "get_code", _get_code)
+            wrap(runpy, "_get_code_from_file", _get_code_to_run)
+            wrap_builtin(marshal, "dumps", _dumps)
 
 
 def compile_with_probes(path: str, cache_tag: str = "", rewrite: Rewrite | None = None) -> CodeType | None:
@@ -59,6 +62,21 @@ def _get_code(original: Callable[..., Any], loader: SourceFileLoader, name: str)
         type(loader) is SourceFileLoader
     )  # a subclass, such as a type checker's, compiles in its own way
     return (is_plain and compile_with_probes(loader.path, "hangproof")) or original(loader, name)
+
+
+def _get_code_to_run(original: Callable[..., Any], *args: Any) -> Any:
+    """For `runpy.run_path`. Before Python 3.12, the file's name comes with the code."""
+    __tracebackhide__ = True
+    found = original(*args)
+    code = found if type(found) is CodeType else found[0]
+    code = compile_with_probes(code.co_filename) or code
+    return code if type(found) is CodeType else (code, *found[1:])
+
+
+def _dumps(original: Callable[..., bytes], value: Any, *args: Any, **kwargs: Any) -> bytes:
+    """Keras, for one, saves a function that way, and marshal takes no subclass of int."""
+    __tracebackhide__ = True
+    return original(probes.without_probes(value) if type(value) is CodeType else value, *args, **kwargs)
 
 
 def _compile(source: bytes, path: str, rewrite: Rewrite | None, cache: str, key: bytes) -> Any:

@@ -135,6 +135,14 @@ def with_probes(code: CodeType, ways: list[Way]) -> CodeType:
     return code
 
 
+def without_probes(code: CodeType) -> CodeType:
+    constants = (
+        without_probes(each) if type(each) is CodeType else 0 if isinstance(each, QuietProbe) else each
+        for each in code.co_consts
+    )
+    return code.replace(co_consts=tuple(constants))
+
+
 def _most_frequent(recent: list[Probe]) -> list[Probe]:
     counts, probes = Counter(map(id, recent)), {id(probe): probe for probe in recent}  # they are all equal
     most = max(counts.values())
