@@ -3,6 +3,7 @@ VENV ?= .venv
 # The releases that the catalogue's and the tests' expectations were measured on.
 PINS ?= torch==2.13.0 pytorch-lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0
 BIN := $(VENV)/bin
+EXTRA := $(abspath $(VENV))/extra/site-packages
 # The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -17,13 +18,14 @@ test: install
 test-full: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not releases"
 
-test-exhaustive: install
+test-exhaustive: install $(EXTRA)
 	$(BIN)/pytest -n 2 -m exhaustive
+	PYTHONPATH=$(EXTRA) $(BIN)/pytest -m exhaustive -k zero3
 
 # Without ONLY, the runs of tests that no longer exist go too.
-record: install
+record: install $(EXTRA)
 	$(if $(ONLY),,rm -rf tests/judge/recorded)
-	$(BIN)/pytest tests/judge -m replay --record=runs $(ONLY)
+	PYTHONPATH=$(EXTRA) $(BIN)/pytest tests/judge -m replay --record=runs $(ONLY)
 
 record-reports: install
 	$(BIN)/pytest tests/judge -m replay --record=reports $(ONLY)
@@ -54,3 +56,8 @@ $(VENV)/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile $(PINS) --editable '.[lightning,dev]'
 	touch $@
+
+# Apart from the rest, as Transformers and Accelerate would import it in every test.
+$(EXTRA): | install
+	$(BIN)/pip install --quiet pydantic
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --target $@ deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo

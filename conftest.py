@@ -40,6 +40,8 @@ def tier_of(item):
     if item.path.parent.name != "hangproof_repros":
         return None
     scenario = item.callspec.params["scenario"]
+    if scenario.needs_package:  # their imports are slow, and tests/judge replays them
+        return "exhaustive"
     if item.path.name == "test_without_hangproof.py":  # tests/test_catalogue_alone.py runs the others warm
         # Dying of a signal, or having other hash seeds, takes a new Python.
         needs_a_new_python = scenario.alone == "aborts" or scenario.culprits is None

@@ -10,6 +10,7 @@ import io
 import json
 import re
 import struct
+import sys
 import sysconfig
 import tarfile
 from pathlib import Path
@@ -107,6 +108,7 @@ def without_local_paths(text, cwd):
         str(Path(hangproof.__file__).parent): "/recorded/site-packages/hangproof",
         str(Path(hangproof_repros.__file__).parent): "/recorded/repros",
         sysconfig.get_path("purelib"): "/recorded/site-packages",
+        f"{sys.prefix}/extra/site-packages": "/recorded/site-packages",  # where the Makefile puts DeepSpeed
         sysconfig.get_path("stdlib"): "/recorded/python",
     }
     for local in sorted(places, key=len, reverse=True):

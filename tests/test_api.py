@@ -43,7 +43,7 @@ def test_the_public_api_is_pinned():
     )
     assert " ".join(field.name for field in dataclasses.fields(hangproof.Verdict)) == (
         "outcome cause certain culprit_ranks sites summary world_size backend collectives exit_codes "
-        "first_divergence stacks notes report run_dir faults format fix"
+        "first_divergence stacks notes report run_dir faults format fix decision blame"
     )
 
 

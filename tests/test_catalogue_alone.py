@@ -15,7 +15,9 @@ def torchrun(warm_python):
     return by_torchrun(warm_python, *ONE_NODE)
 
 
-@pytest.mark.parametrize("scenario", [s for s in SCENARIOS if s.alone == "blocks"], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "scenario", [s for s in SCENARIOS if s.alone == "blocks" and not s.needs_package], ids=lambda s: s.name
+)
 def test_the_bug_blocks(torchrun, scenario, tmp_path):
     alone.test_the_bug_blocks(torchrun, scenario, tmp_path)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import importlib.util
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,7 @@ class Scenario:
     alone: Literal["blocks", "aborts", "ends"] = "blocks"  # what it does without hangproof
     written_for: str = ">=1.9"  # the releases of Lightning whose API it uses
     needs_torch: str = ""
+    needs_package: str = ""  # another framework
     launches_itself: bool = False
 
     @property
@@ -78,12 +80,15 @@ class Scenario:
         return DEFAULT_STALL if fixed or self.provable else SHORT_STALL
 
     def unavailable(self) -> str | None:
-        return self.unfit_for(installed_versions())
+        is_there = self.needs_package and importlib.util.find_spec(self.needs_package)
+        return self.unfit_for({**installed_versions(), **({self.needs_package: ""} if is_there else {})})
 
     def unfit_for(self, versions: Versions) -> str | None:
         lightning = versions.get("pytorch-lightning") or versions.get("lightning")
         if "torch" in versions and not SpecifierSet(self.needs_torch).contains(versions["torch"], True):
             return f"needs torch{self.needs_torch}"
+        if self.needs_package and self.needs_package not in versions:
+            return f"needs {self.needs_package}: pip install {self.needs_package}"
         if not self.needs_lightning:
             return None
         if lightning is None:
@@ -175,6 +180,11 @@ SCENARIOS = (
     Scenario("dtensor_rank_zero_print", "extra-collective", needs_torch=">=2.5"),
     Scenario("dcp_save_rank_zero", "extra-collective"),
     Scenario("threads_share_group", "shared-group", range),
+    # Frameworks
+    Scenario("trainer_callback_stops_one_rank", "uneven-steps", _rank_one, needs_package="transformers"),
+    Scenario("accelerate_gather_on_main", "extra-collective", needs_package="accelerate"),
+    Scenario("fsdp_skipped_module", "skipped-collective", _rank_one, needs_torch=">=2.7"),
+    Scenario("zero3_skipped_module", "skipped-collective", _rank_one, needs_package="deepspeed"),
     # Waits outside collectives
     _unprovable("rendezvous_file_per_rank", "rendezvous", range),
     Scenario("new_group_members_only", "group-mismatch"),

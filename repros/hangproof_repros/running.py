@@ -54,12 +54,12 @@ def reproduce(
 
 
 def for_matrix(patterns: Sequence[str], options: JobOptions) -> tuple[list[Case], Reference]:
-    """The bugs and fixes that match, or else all but the historical ones, with their known results."""
+    """The bugs and fixes that match, or else today's for torch and Lightning, with their known results."""
     chosen = {scenario for pattern in patterns for scenario in catalogue.select(pattern, catalogue.ALL)}
     rows = {
         options.row(scenario.row(fixed)): (scenario, fixed)
         for scenario in catalogue.ALL
-        if scenario in (chosen or catalogue.SCENARIOS)
+        if scenario in (chosen or [each for each in catalogue.SCENARIOS if not each.needs_package])
         for fixed in (False, True)
     }
     cases = [

@@ -60,7 +60,8 @@ def torchrun(command, scenario, folder, *args):
     if not args and scenario.is_harmless_here():
         pytest.skip("this release does not have the bug")
     (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
-    env = {**os.environ, "PYTHONPATH": str(folder), "HANGPROOF_BACKEND": "gloo", "PYTHONHASHSEED": "random"}
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": path, "HANGPROOF_BACKEND": "gloo", "PYTHONHASHSEED": "random"}
     launcher = subprocess.Popen([*command, scenario.script, *args], cwd=folder, env=env)
     try:
         yield launcher

@@ -37,7 +37,7 @@ CASES = [
     for scenario in SCENARIOS
     for eager in (True, False)
     for fixed in (False, True)
-    if eager or scenario.name in ALSO_LAZY
+    if (eager or scenario.name in ALSO_LAZY) and not scenario.needs_package  # those pick their own backend
 ]
 
 

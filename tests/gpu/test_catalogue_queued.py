@@ -11,6 +11,7 @@ ONLY_ON_GLOO = (
     "rejected call",
     "caught timeout of a wait",
     "caught timeout of a group",
+    "timeout that is lowered after the first call",
     "caught loss of a peer",
     "wait that another thread ends",
 )

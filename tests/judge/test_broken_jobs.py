@@ -156,8 +156,8 @@ for epoch in range(2):
 """, "uneven-steps", [1]),
     case("early stop on one rank", """
 for step in range(5):
-    dist.all_reduce(x)
-    if rank == 0 and step == 2:  # here
+    dist.all_reduce(x)  # here
+    if rank == 0 and step == 2:
         break
 dist.barrier()
 """, "uneven-steps", [0]),

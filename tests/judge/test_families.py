@@ -201,7 +201,8 @@ def test_a_rank_that_skips_in_a_sub_group_is_not_outvoted_by_ranks_outside_it(ju
     assert (verdict.cause, verdict.culprit_ranks) == ("skipped-collective", [2]), verdict.report
 
 
-def test_an_exception_that_is_swallowed_in_silence(run_job):
+@pytest.mark.parametrize("paths", ["1", "0"])
+def test_an_exception_that_is_swallowed_in_silence(run_job, paths):
     body = """
     for step in range(4):
         try:
@@ -211,8 +212,8 @@ def test_an_exception_that_is_swallowed_in_silence(run_job):
             pass
     dist.barrier()
     """
-    verdict = run_job(body)
-    seen = hasattr(sys, "monitoring")
+    verdict = run_job(body, env={"HANGPROOF_PATHS": paths})
+    seen = paths == "1" or hasattr(sys, "monitoring")
     assert (verdict.culprit_ranks, verdict.sites[0].line) == ([1], 12 if seen else 13)
     assert seen or "the `try` on line 11 swallows an exception" in verdict.report
 
@@ -271,3 +272,34 @@ def test_hugging_faces_trainer_in_its_own_terms(judge_job):
     assert_names_the_marked_line(verdict)
     assert "Trainer.evaluate" in verdict.summary
     assert verdict.summary.endswith("in epoch 1, after 4 optimizer steps")
+
+
+def test_a_sharded_optimizer_counts_each_step_once_and_its_state_needs_every_rank(run_job):
+    verdict = run_job("""
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        model = DDP(nn.Linear(4, 4))
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        for _ in range(3):
+            model(x).sum().backward()
+            optimizer.step()
+        if rank == 0:
+            optimizer.consolidate_state_dict()  # here
+        dist.barrier()
+    """)
+    assert verdict.summary.endswith(
+        "(in consolidate_state_dict), which rank 1 never called, after 3 optimizer steps"
+    )
+    assert_names_the_marked_line(verdict)
+
+
+def test_an_exception_has_its_own_message_and_not_that_of_an_earlier_one_from_its_line(run_job):
+    verdict = run_job("""
+        for step in range(3):
+            try:
+                raise ValueError(f"step {step}")
+            except ValueError:
+                if (rank, step) == (1, 2):
+                    dist.all_reduce(x)
+            dist.barrier()
+    """)
+    assert "ValueError: step 2, then called an all_reduce" in verdict.summary

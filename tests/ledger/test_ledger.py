@@ -101,7 +101,7 @@ def test_source_is_remembered_after_the_file_changes(tmp_path):
     store.read_files([str(file)])
     Path(file).write_text("edited\n")
     answers = (store.text(str(file), 2), store.blocks(Frame(str(file), 2, "f")))
-    assert answers == ("    b()", (("branch", 1, 2, 2, None, False, False),))
+    assert answers == ("    b()", (("branch", 1, 2, 2, False, False),))
     stored = SourceStore()
     stored.add(store.as_json())
     assert (stored.text(str(file), 2), stored.blocks(Frame(str(file), 2, "f"))) == answers

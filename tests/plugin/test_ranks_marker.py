@@ -148,7 +148,8 @@ def test_failures_read_as_usual_and_the_run_goes_on(project):
             "*Captured stdout rank 1*",
             "output of rank 1",
             "HANG (certain): rank 0 called all_reduce, which rank 1 never called",
-            "  test_job.py:14 in test_hang",
+            "  test_job.py:13 in test_hang: true on rank 0, false on rank 1",
+            "  `dist_env.rank` is 0 on rank 0 and 1 on rank 1.",
             "before the hang",
             "FAILED test_job.py::test_assert - [[]rank 1] assert*",
         ]

@@ -94,7 +94,7 @@ def test_each_way_that_a_watched_test_can_end(warm_pytester):
             "@pytest.mark.watched: it takes no number of ranks*",
             "*_ test_hangs _*",
             "HANG (certain): rank 1 called all_reduce, which rank 0 never called",
-            "  test_job.py:7 in rank_main",
+            "  rank 1 * test_job.py:7 rank_main",
             "*_ test_rank_raises _*",
             "E * torch.multiprocessing.spawn.ProcessRaisedException*",
             "CRASH: rank 1 raised AssertionError: bad batch",
@@ -119,4 +119,6 @@ def test_lightnings_own_launchers(pytester, monkeypatch):
     pytester.makepyfile(test_job=LIGHTNING)
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["HANG (certain): rank 0 called *self.all_gather*", "  test_job.py:9 in *"])
+    result.stdout.fnmatch_lines(
+        ["HANG (certain): rank 0 called *self.all_gather*", "  rank 0 * test_job.py:9 *"]
+    )

@@ -10,7 +10,7 @@ from hangproof.model.upgrades import Reproduction
 from hangproof.model.verdict import Verdict
 from hangproof.model.wording import count_of, name_ranks
 
-_COLUMNS = {"scenario": 26, "bug": 6, "cause": 22, "culprit": 13, "line": 5, "fix": 0}  # with their widths
+_COLUMNS = {"scenario": 32, "bug": 6, "cause": 22, "culprit": 13, "line": 5, "fix": 0}  # with their widths
 
 
 def header() -> str:

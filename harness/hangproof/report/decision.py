@@ -122,4 +122,6 @@ def _chain(call: Call, other: Call | None) -> str:
     if len(steps) > _MOST_FRAMES:
         steps[1 : 2 - _MOST_FRAMES] = ["..."]
     hidden = frameworks.hidden_call(call.site.stack)
-    return " > ".join([*steps, *([hidden.name] if hidden else [])])
+    return " > ".join(
+        filter(None, [*steps, hidden.name if hidden else frameworks.own_doing(call.site.stack)])
+    )

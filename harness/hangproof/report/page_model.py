@@ -44,7 +44,8 @@ class PageModel:
 
     def keep_sources(self) -> None:
         """Look up each line that the page shows, so that the run folder stores it."""
-        for _, frame in self.finding.places:
+        decided = [self.finding.decision.frame] if self.finding.decision else []
+        for frame in (*(place.frame for place in self.finding.places), *decided):
             for line in range(frame.line - LINES_BEFORE, frame.line + LINES_AFTER + 1):
                 self.sources.text(frame.file, line)
         frames: set[Frame] = {frame for stack in self.other_stacks for frame in user_frames(stack)}

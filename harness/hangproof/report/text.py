@@ -84,7 +84,7 @@ def _chains(finding: Finding) -> list[Line]:
     found = finding.evidence
     if not isinstance(found, Diverged) or finding.raised or not found.call.site.stack:
         return []
-    return [indented(line)._replace(wraps=False) for line in decision.chains(found)]
+    return list(map(indented, decision.chains(found)))
 
 
 def _excerpt(

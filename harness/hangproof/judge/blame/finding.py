@@ -63,6 +63,13 @@ def _framework_call(blame: Blame) -> FrameworkCall | None:
     return frameworks.hidden_call(stack)
 
 
+def _is_plain_to_see(call: Call, decided: Decision) -> bool:
+    """Whether it is a collective in the loop that was left, and not a `backward()` or deep in a training step."""
+    own = innermost_user_frame(call.site.stack)
+    is_beside = own is not None and own._replace(line=decided.frame.line) == decided.frame
+    return is_beside and not frameworks.hidden_call(call.site.stack)
+
+
 def _ends_in_a_hook(stack: Stack) -> bool:
     entry = next((depth for depth, frame in enumerate(stack) if frame.library), len(stack))
     return bool(user_frames(stack[entry:]))
@@ -77,8 +84,10 @@ def _places(blame: Blame, call: Call, decided: Decision | None) -> tuple[Place, 
         lines.append((callers.rank, innermost_user_frame(callers.exception.stack)))
     if set_by_one := flags.behind(blame):
         lines.append((set_by_one.setters.rank, set_by_one.flag.site.user_frame))
-    elif blame.cause == Cause.UNEVEN_STEPS and decided and decided.exit:
-        lines.append((others.rank, decided.frame))  # the call itself is innocent
+    elif (
+        blame.cause == Cause.UNEVEN_STEPS and decided and decided.exit and not _is_plain_to_see(call, decided)
+    ):
+        lines.append((others.rank, decided.frame))
 
     # A skipped line is listed under the rank that should have run it.
     owner = callers.rank if callers.rank in blame.culprits else others.rank

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from hangproof.model.findings import Place
 from hangproof.model.verdict import Verdict
 from hangproof.model.wording import count_of, name_ranks
+from hangproof.report import decision
 from hangproof.report.causes import words_of
 from hangproof.report.notes import describe
 from hangproof.report.page.markup import Child, Element, clip, tag
@@ -42,6 +43,17 @@ def render(model: PageModel, stacks: Stacks, cwd: str) -> Element | None:
     finding = model.finding
     _, fix, explanation = words_of(finding)
     evidence: list[Element] = [_excerpt(model, place, cwd) for place in finding.places[:1]]
+    if found := finding.decision:
+        sentences = [
+            f"{_sentence(decision.name_ways(found))}.",
+            *decision.name_values(found),
+            decision.caveat(found),
+        ]
+        words = tag(
+            "div.card", tag("h3", "Where the ranks parted"), (tag("p", each) for each in sentences if each)
+        )
+        is_shown = any(place.frame == found.frame for place in finding.places[:1])
+        evidence += [words] if is_shown else [_excerpt(model, Place(-1, found.frame), cwd), words]
     if raised := finding.raised:
         message = f"{raised.type}: {raised.message}".removesuffix(": ")
         evidence.append(tag("div.card.raised", tag("pre", message), stacks.of(raised.stack)))
