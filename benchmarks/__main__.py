@@ -15,6 +15,7 @@ BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "verdict": launching.verdict_delay,
     "recording": overhead.recording_cost,
     "step": overhead.training_step,
+    "paths": overhead.path_cost,
     "supervisor": overhead.supervisor_cost,
     "judge": judging.many_ranks,
     "culprits": naming.culprit_lines,

@@ -60,6 +60,19 @@ def recording_cost(scratch: Path) -> None:
         compare(f"CPU per collective, {nproc} rank(s) (target: 30 µs added)", medians, "µs", 1)
 
 
+def path_cost(scratch: Path) -> None:
+    """The probes' CPU time in a step. Next to a whole step it would be lost in the noise, so it is taken alone."""
+    for conditions in (40, 400, 4000):
+        times: dict[str, list[float]] = {"without probes": [], "with probes": []}
+        for _ in range(3):
+            for switch, how in enumerate(times):
+                argv = [*HANGPROOF, "run", "-n", "1", str(JOBS / "conditions.py"), str(conditions)]
+                env = {**os.environ, "HANGPROOF_PATHS": str(switch)}
+                said = subprocess.check_output(argv, cwd=scratch, env=env, stderr=subprocess.DEVNULL)
+                times[how].append(float(said))
+        compare(f"{conditions} conditions in a step of 50 ms", times, "ms", 3)
+
+
 def training_step(scratch: Path) -> None:
     """The machine's speed drifts by more than the target, so the jobs take turns, and each turn gives a ratio."""
     _compile(scratch)

@@ -25,9 +25,11 @@ JOBS = {
 
 
 @pytest.mark.parametrize(("cause", "step"), JOBS.values(), ids=JOBS)
-@pytest.mark.parametrize("steps", [500, pytest.param(100_000, marks=pytest.mark.exhaustive)])
-def test_an_early_divergence(run_job, monkeypatch, cause, step, steps):
-    if steps < trimming.KEPT_CALLS:
+@pytest.mark.parametrize("calls", [500, pytest.param(100_000, marks=pytest.mark.exhaustive)])
+@pytest.mark.timeout(900)
+def test_an_early_divergence(run_job, monkeypatch, cause, step, calls):
+    steps = calls // 2 if "!=" in step else calls
+    if calls < trimming.KEPT_CALLS:
         monkeypatch.setattr(trimming, "KEPT_CALLS", 50)
     verdict = run_job(f"x *= 0\nfor step in range({steps}):{step}dist.barrier()\n", timeout=600)
     assert (verdict.cause, verdict.culprit_ranks, verdict.blame) == (cause, [1], "observed"), verdict.report

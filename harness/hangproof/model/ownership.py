@@ -12,7 +12,7 @@ import json
 import os
 import re
 
-# Lists of packages or absolute paths, separated by commas.
+# Lists of packages or paths, separated by commas.
 OWN_CODE = "HANGPROOF_OWN_CODE"
 LIBRARY_CODE = "HANGPROOF_LIBRARY_CODE"
 
@@ -60,7 +60,9 @@ def library_of(file: str) -> str:
 
 def run_as_script(path: str) -> None:
     """Count the folder of this program as the user's, also if it is installed."""
-    _add_program(os.path.dirname(os.path.abspath(path)) + os.sep)
+    library_of.cache_clear()  # a fork server had other variables
+    if library_of(os.path.abspath(path)):  # any other folder may hold a whole environment
+        _add_program(os.path.dirname(os.path.abspath(path)) + os.sep)
 
 
 def run_as_module(name: str) -> None:
@@ -72,7 +74,7 @@ def _add_program(place: str) -> None:
     installed = _INSTALLED.match(place)
     if (installed[2] if installed else place) not in STARTERS and not place.endswith("-packages/"):
         _programs.append(place)
-    library_of.cache_clear()  # a fork server had other variables, too
+    library_of.cache_clear()
 
 
 def _is_listed(file: str, package: str, variable: str) -> bool:
