@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import json
 import os
 import sys
-import time
 from _thread import get_ident
 from collections import Counter
+from time import perf_counter  # now, as a `clock` fault replaces it
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -25,11 +26,12 @@ from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.state import state
 from hangproof.source.probes import FIRST_CONSTANT, Way
 
-# The budget, in microseconds. A turn costs about this much, and its values more:
-_TURN, _VALUES = 1.0, 5.0
-# It grows with time, and with each record of the ledger, as a collective is slow anyway.
-_PER_SECOND, _PER_RECORD, _MOST_SAVED = 4000.0, 2.0, 30_000.0
+# The budget, in seconds. It grows with time, and with each record of the ledger, as a collective is slow anyway.
+_PER_SECOND, _PER_RECORD, _MOST_SAVED = 0.003, 2e-6, 0.02
+_LONGEST_TURN = 100e-6  # one that took longer was interrupted
+_UNMEASURED = 0.5e-6  # of each turn, to get to the clock and back
 _TURNS_BETWEEN_REVIEWS = 256
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class QuietProbe(int):
@@ -39,6 +41,7 @@ class QuietProbe(int):
     file: str
     id = 0  # of its definition, once it has been reached
     reads_values = True
+    last_values: tuple[dict[str, Any], str] = ({}, "")  # with their JSON
 
     def __reduce_ex__(self, protocol: object) -> tuple[type[int], tuple[()]]:
         return (int, ())
@@ -62,8 +65,8 @@ class PathRecorder:
         self._file = PathWriter(recorder.writer.stem)
         self._thread = get_ident()
         self._recent: list[Probe] = []  # since the last review
-        self._budget, self._idle_reviews = _MOST_SAVED, 0
-        self._reviewed_at, self._reviewed_length = time.perf_counter(), 0
+        self._budget, self._spent, self._idle_reviews = _MOST_SAVED, 0.0, 0
+        self._reviewed_at, self._reviewed_length = perf_counter(), 0
 
     def passed(self, probe: Probe, frame: FrameType) -> None:
         if frame.f_code.co_filename != probe.file or state.recorder is not self._recorder:
@@ -72,11 +75,13 @@ class PathRecorder:
         if probe.way.kind == "handler":
             exceptions.note_handled()
         elif get_ident() == self._thread:
+            start = perf_counter()
             if not probe.id:
                 probe.reads_values = bool(probe.way.references) and variables.may_read(frame.f_code)
-            found = values.read(frame, probe.way.references) if probe.reads_values else ""
+            found = _values_at(probe, frame) if probe.reads_values else ""
             probe.id = probe.id or self._define(probe.way, frame.f_code, found)
             self._file.write(self._ledger.length, probe.id, found)
+            self._spent += min(perf_counter() - start, _LONGEST_TURN)
         if len(self._recent) >= _TURNS_BETWEEN_REVIEWS:
             self._review()
 
@@ -94,7 +99,8 @@ class PathRecorder:
 
     def _review(self) -> None:
         recent, self._recent = self._recent, []
-        now, length = time.perf_counter(), self._ledger.length
+        spent, self._spent = self._spent + len(recent) * _UNMEASURED, 0.0
+        now, length = perf_counter(), self._ledger.length
         earned = (now - self._reviewed_at) * _PER_SECOND + (length - self._reviewed_length) * _PER_RECORD
         self._idle_reviews = self._idle_reviews + 1 if length == self._reviewed_length else 0
         self._reviewed_at, self._reviewed_length = now, length
@@ -102,7 +108,6 @@ class PathRecorder:
             for probe in _most_frequent(recent):
                 self.switch_off(probe)
             return
-        spent = sum(_TURN + _VALUES * probe.reads_values for probe in recent)
         self._budget = min(self._budget + earned, _MOST_SAVED) - spent
         if self._budget < 0:
             self._budget = 0.0
@@ -141,6 +146,13 @@ def without_probes(code: CodeType) -> CodeType:
         for each in code.co_consts
     )
     return code.replace(co_consts=tuple(constants))
+
+
+def _values_at(probe: Probe, frame: FrameType) -> str:
+    found = values.read(frame, probe.way.references)
+    if found != probe.last_values[0]:
+        probe.last_values = (found, _encode(found) if found else "")
+    return probe.last_values[1]
 
 
 def _most_frequent(recent: list[Probe]) -> list[Probe]:

@@ -6,7 +6,6 @@ Those are numbers, booleans, None, lengths, shapes and a dictionary's keys; neve
 from __future__ import annotations
 
 import collections
-import json
 import sys
 from types import FrameType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
@@ -20,7 +19,6 @@ _MOST_KEYS = 16
 _LONGEST_KEY = 60
 _LARGEST = 1 << 64
 _MOST_TYPES = 4096
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 _classes: dict[
     int, tuple[type, dict[str, Any]]
 ] = {}  # by id, as hashing a class may run its metaclass's code
@@ -28,8 +26,8 @@ _bases = type.__dict__["__mro__"].__get__
 _namespace = type.__dict__["__dict__"].__get__
 
 
-def read(frame: FrameType, references: tuple[Reference, ...]) -> str:
-    """A JSON object, or nothing. Of `batch.shape[0]` or `cache.exists`, it has the longest part that can be read."""
+def read(frame: FrameType, references: tuple[Reference, ...]) -> dict[str, Any]:
+    """Of `batch.shape[0]` or `cache.exists`, it has the longest part that can be read."""
     found, variables = {}, frame.f_locals
     try:
         for reference in references:
@@ -43,7 +41,7 @@ def read(frame: FrameType, references: tuple[Reference, ...]) -> str:
                 found[name] = summary
     finally:
         release(frame, variables)
-    return _encode(found) if found else ""
+    return found
 
 
 def _follow(owner: Any, step: str) -> Any:
