@@ -45,6 +45,13 @@ def test_the_user_can_claim_an_installed_package(run_job, tmp_path, env, file):
     assert Path(verdict.sites[0].file).name == file, verdict.report
 
 
+def test_a_note_names_the_installed_package_in_which_the_ranks_parted(run_job, tmp_path):
+    train = "def train():\n    if dist.get_rank():\n        save()\n    dist.all_gather_object([0, 0], 1)\n"
+    Path(install(tmp_path / "site-packages")).write_text(SAVES + train)
+    verdict = run_job("sys.path.append(os.path.abspath('site-packages'))\nimport toolkit\ntoolkit.train()\n")
+    assert verdict.notes[0].endswith("set HANGPROOF_OWN_CODE=toolkit"), verdict.report
+
+
 def test_the_user_can_disown_a_folder(tmp_path, monkeypatch):
     monkeypatch.setenv(ownership.LIBRARY_CODE, str(tmp_path / "vendor"))
     files = [str(tmp_path / name) for name in ("vendor/comm.py", "vendored_by_me/comm.py")]

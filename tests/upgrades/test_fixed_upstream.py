@@ -79,4 +79,5 @@ def test_a_bug_that_passes_is_an_xfail_only_if_torchrun_agrees(
 
 def test_every_scenario_has_been_run_on_some_release():
     versions = {"torch": "2.13.0", "pytorch-lightning": "2.6.6"}
-    assert [scenario.name for scenario in catalogue.ALL if scenario.known(False, versions) is None] == []
+    in_the_matrix = [scenario for scenario in catalogue.ALL if not scenario.needs_package]
+    assert [scenario.name for scenario in in_the_matrix if scenario.known(False, versions) is None] == []

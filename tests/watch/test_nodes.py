@@ -42,6 +42,7 @@ import time
 now, now_ns = time.time, time.time_ns
 time.time, time.time_ns = lambda: now() - 86400, lambda: now_ns() - 86400 * 10**9
 """
+QUICK = ("--stall", "4")  # which also shortens the wait between a proof and the job's end
 COLD = None  # in place of the warm Python
 SAME = ("outcome", "cause", "certain", "culprit_ranks", "sites", "summary", "world_size", "first_divergence")
 
@@ -74,7 +75,7 @@ def explained(folder, *paths):
 
 
 def test_shared_or_merged_later_the_verdict_is_the_same_and_a_missing_node_is_named(warm_python, tmp_path):
-    with two_nodes(warm_python, tmp_path, HANG, ["shared", "shared"], per_node=2) as nodes:
+    with two_nodes(warm_python, tmp_path, HANG, ["shared", "shared"], *QUICK, per_node=2) as nodes:
         assert [node.wait() for node in nodes] == [1, 1]
     whole = answer(tmp_path / "shared")
     assert [whole[name] for name in SAME[:4]] == ["hang", "extra-collective", True, [3]]
@@ -83,7 +84,7 @@ def test_shared_or_merged_later_the_verdict_is_the_same_and_a_missing_node_is_na
     assert explained(tmp_path, "shared") == (1, whole)
 
     # Node 1 proves it alone. Ending its ranks brings down those of node 0, which saw nothing.
-    with two_nodes(warm_python, tmp_path, HANG, ["a", "b"], per_node=2) as nodes:
+    with two_nodes(warm_python, tmp_path, HANG, ["a", "b"], *QUICK, per_node=2) as nodes:
         assert [node.wait() for node in nodes] == [1, 1]
     (tmp_path / "job.py").unlink()
     assert explained(tmp_path, "a", "b") == explained(tmp_path, "b", "a") == (1, whole)

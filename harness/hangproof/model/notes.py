@@ -91,8 +91,8 @@ class EditedSource(NamedTuple):
     is_shown_as_loaded: bool
 
 
-class NoUsersCode(NamedTuple):
-    pass
+class InsideAPackage(NamedTuple):
+    package: str
 
 
 class BeganEarlier(NamedTuple):
@@ -143,7 +143,7 @@ class DumpsLackStacks(NamedTuple):
 Note = (
     InsideTry | WatchdogAborted | HandledSignal | KilledWhenDone | LastWait | OtherAttempt | AlsoFound
     | FaultRole | LeftRunning | LeftToRestart | Rescued
-    | SilentNode | NoRecord | LedgerGap | NoSource | EditedSource | NoUsersCode | BeganEarlier
+    | SilentNode | NoRecord | LedgerGap | NoSource | EditedSource | InsideAPackage | BeganEarlier
     | Unreadable | EarlierVerdict
     | DumpLimit | DumpEndsEarly | DumpsWrapped | DumpsReadInPart | DumpsAreNewer | DumpsLackStacks
 )  # fmt: skip

@@ -12,7 +12,8 @@ from hangproof.model.decisions import Decision
 from hangproof.model.findings import Finding, Place
 from hangproof.model.frames import Stack, innermost_user_frame, user_frames
 from hangproof.model.history import Call, Position
-from hangproof.model.notes import BeganEarlier, InsideTry, NoUsersCode
+from hangproof.model.notes import BeganEarlier, InsideAPackage, InsideTry
+from hangproof.model.ownership import STARTERS
 from hangproof.model.verdict import Outcome
 
 
@@ -39,8 +40,8 @@ def finding_of(blame: Blame, position: Position | None, outcome: Outcome, certai
     )
     places = _places(blame, call, decided)
     found = Finding(outcome, evidence, certain, blame.culprits, places, position, raised, decided)
-    if not places and call.site.stack:
-        found = found.with_notes(NoUsersCode())
+    if package := _parted_in_an_unknown_package(blame, decided):
+        found = found.with_notes(InsideAPackage(package))
     if wrapped := tuple(log.rank for log in logs if log.wrapped):
         found = found.with_notes(BeganEarlier(wrapped))
     was_missed = blame.cause in (Cause.SKIPPED_COLLECTIVE, Cause.UNEVEN_STEPS)
@@ -61,6 +62,15 @@ def _framework_call(blame: Blame) -> FrameworkCall | None:
     if start is not None and blame.cause != Cause.UNEVEN_STEPS and not _ends_in_a_hook(stack[start:]):
         return frameworks.entry_point(stack, start) or frameworks.hidden_call(stack)
     return frameworks.hidden_call(stack)
+
+
+def _parted_in_an_unknown_package(blame: Blame, decided: Decision | None) -> str:
+    """Its name. It may be the user's own, installed from a wheel."""
+    stack, other = blame.callers.stack, blame.others.stack
+    depth, by_line = control_flow.parting(stack, other)
+    if decided or not by_line or frameworks.hidden_call(stack) or frameworks.own_doing(stack):
+        return ""
+    return "" if stack[depth].library in STARTERS else stack[depth].library
 
 
 def _is_plain_to_see(call: Call, decided: Decision) -> bool:

@@ -9,6 +9,7 @@ import threading
 from types import CodeType, FrameType, TracebackType
 
 from hangproof.ledger.writer import Writer
+from hangproof.model import ownership
 from hangproof.model.frames import Frame, Stack, frame_at
 from hangproof.model.ownership import STARTERS
 
@@ -57,7 +58,7 @@ class Sites:
             frame = frame.f_back
         site = self._seen.get(tuple(key))
         if site is None:
-            site = self._seen[tuple(key)] = self._define(_walk(top, self._codes), label, origin)
+            site = self._seen[tuple(key)] = self._define(_of_a_call(top, self._codes), label, origin)
         if len(key) > _LONG_WALK:
             self._shorten(top, key)
         return site
@@ -137,6 +138,15 @@ def current_frames() -> dict[int, FrameType]:
     finally:
         if collecting:
             gc.enable()
+
+
+def _of_a_call(frame: FrameType | None, codes: dict[int, CodeType]) -> Stack:
+    """An installed package that makes calls as it is imported is the program, and so the user's."""
+    stack = _walk(frame, codes)
+    programs = {each.library for each in stack if each.function == "<module>" and each.library} - STARTERS
+    for package in programs:
+        ownership.run_as_module(package)
+    return _walk(frame, codes) if programs else stack
 
 
 def _walk(frame: FrameType | None, codes: dict[int, CodeType]) -> Stack:
