@@ -182,6 +182,32 @@ for step in range(4):
         dist.recv(x, 0)  # here
 synchronize()
 """, "unmatched-message", [0], "`size` is 0 on rank 0", guessed=None),
+    case("iterator that runs out", """
+batches = iter([x] * (5 - rank))
+while True:
+    try:
+        batch = next(batches)
+    except StopIteration:  # both
+        break
+    train_step(batch)
+synchronize()
+""", "uneven-steps", [1], "all_reduce a flag before the `break`"),
+    case("loop that a hook stops", """
+step, stop = 0, False
+while not stop and step < 9:  # parts
+    reduce_mean(1.0)  # here
+    step, stop = step + 1, (rank, step) == (1, 3)
+synchronize()
+""", "uneven-steps", [1], "reducing `stop` first"),
+    case("function that is handed to a wrapper", """
+def on_master(function):
+    if is_master():
+        function()
+def export():
+    print(reduce_mean(1.0))  # here
+on_master(export)  # parts
+train_step(x)
+""", "extra-collective", [0], "limits to some ranks"),
     case("hot loop between the calls", """
 def tokenize(count):
     return sum(1 for _ in filter(None, [n if n % 2 else 0 for n in range(count)]))

@@ -1,5 +1,6 @@
 """What is installed in a process, and in which order."""
 
+import ast
 import os
 import subprocess
 import sys
@@ -31,3 +32,14 @@ def test_each_patch_is_installed_once_and_fault_points_last(run_job):
         "frameworks.deepspeed",
         "frameworks.pytorch",
     ]
+
+
+def test_what_a_watched_rank_loads_before_torch_has_the_syntax_of_python_3_8():
+    modules = "hangproof.rank.watched, hangproof.rank.startup.reexec, hangproof.rank.threads.responder"
+    listing = "print(*(m.__file__ for name, m in sys.modules.items() if name.startswith('hangproof')))"
+    files = subprocess.check_output(
+        [sys.executable, "-c", f"import sys, {modules}; {listing}"], text=True
+    ).split()
+    assert any(file.endswith("ownership.py") for file in files)
+    for file in files:
+        ast.parse(Path(file).read_text(), file, feature_version=(3, 8))

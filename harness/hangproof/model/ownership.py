@@ -119,23 +119,26 @@ def _installed_in(folder: str) -> dict[str, bool]:
         ):
             is_local = _is_from_a_folder(about)
             if is_local or not folder.endswith("-packages"):
-                with (
-                    contextlib.suppress(OSError, ValueError),
-                    open(f"{about}/RECORD", encoding="utf-8") as files,
-                ):
-                    packages.update((re.split(r"[/.,]", line)[0], is_local) for line in files)
+                packages.update(dict.fromkeys(_packages_of(about), is_local))
     return {name: is_local and not _is_built_torch(f"{folder}/{name}") for name, is_local in packages.items()}
+
+
+def _packages_of(about: str) -> set[str]:
+    try:
+        with open(f"{about}/RECORD", encoding="utf-8") as files:
+            return {re.split(r"[/.,]", line)[0] for line in files}
+    except (OSError, ValueError):
+        return set()
 
 
 def _is_from_a_folder(about: str) -> bool:
     """conda's packages name the folder that they were built in, which is not here."""
-    with (
-        contextlib.suppress(OSError, ValueError, KeyError, TypeError),
-        open(f"{about}/direct_url.json", "rb") as file,
-    ):
-        origin = json.load(file)
+    try:
+        with open(f"{about}/direct_url.json", "rb") as file:
+            origin = json.load(file)
         return "dir_info" in origin and os.path.isdir(_path_of(origin["url"]))
-    return False
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 def _path_of(url: str) -> str:

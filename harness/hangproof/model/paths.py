@@ -18,7 +18,7 @@ class Way(NamedTuple):
     """One of the two ways on from a condition."""
 
     frame: Frame
-    kind: str  # "branch", "loop" or "comprehension"
+    kind: str  # "branch", "loop", "comprehension", or "handler" for an `except`, which is only ever taken
     taken: bool  # the condition was true, or the loop made another pass
     changes_data: bool
 

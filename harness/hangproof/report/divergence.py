@@ -145,7 +145,9 @@ def _fix_for_a_missed_call(decision: Decision | None) -> str:
         return "make the call on every rank, or on none."
     line = decision.frame.line
     if decision.kind == "decorator":
-        return f"make the call on every rank: move it out of the function that line {line} decorates."
+        return (
+            f"make the call on every rank: move it out of the function that line {line} limits to some ranks."
+        )
     if decision.kind == "loop":
         return (
             f"loop over the same items on every rank, on line {line}. A rank that lacks one can pass a zero."
@@ -159,8 +161,13 @@ def _fix_for_a_missed_call(decision: Decision | None) -> str:
 
 def _fix_for_a_loop(found: Diverged) -> str:
     decision = _firm(found.decision)
-    if decision and decision.kind == "branch":
+    is_a_flag = decision and any(
+        type(value) is bool for found in decision.values.values() for value in found.values()
+    )
+    if decision and ((decision.kind == "branch" and decision.values) or decision.is_about_rank or is_a_flag):
         return _agree(decision)
+    if decision and decision.kind == "branch":
+        return f"leave the loop on all ranks together: all_reduce a flag before the `{decision.exit}` that ends it."
     if decision and decision.may_start_late:
         return f"start and end the loop on line {decision.frame.line} at the same step on every rank."
     fix = "give every rank the same number of steps"

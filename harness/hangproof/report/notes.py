@@ -63,7 +63,9 @@ def describe(note: notes.Note) -> str:
             shown = "the lines above are those that ran" if is_shown_as_loaded else "its lines may have moved"
             return f"{os.path.basename(file)} was edited after the job started; {shown}"
         case notes.InsideAPackage(package):
-            return f"the ranks parted inside the installed package {package}. To see its lines, set {OWN_CODE}={package}"
+            return (
+                f"the ranks parted inside the package {package}. To see its lines, set {OWN_CODE}={package}"
+            )
         case notes.BeganEarlier(ranks):
             return f"the oldest calls of {name_ranks(ranks)} are no longer in the record, so it may have begun earlier"
         case notes.Unreadable(error, hides_ending):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hangproof.model.source import Control
 from hangproof.source.blocks import comprehension_at
-from hangproof.source.rank_conditions import is_about_rank
+from hangproof.source.rank_conditions import is_about_rank, is_the_same_everywhere
 from hangproof.source.syntax import SCOPES, called_name, functions_around, names_in, parse, spans
 
 Loop = ast.For | ast.AsyncFor | ast.While
@@ -42,6 +42,23 @@ def controls_of(source: str, line: int) -> tuple[Control, ...]:
     found = [control(part.statement, not part.way) for part in around]
     for statement, inside in statements:
         if (jump := _jump(statement)) and _leads_past(statement, inside, line):
+            if handler := _handler_of(statement, statements):
+                loop_header = next((each.lineno for each in reversed(loops) if spans(each.body, handler)), 0)
+                found.append(
+                    Control(
+                        "branch",
+                        handler,
+                        True,
+                        loop_header,
+                        False,
+                        False,
+                        jump,
+                        statement.lineno,
+                        handler,
+                        True,
+                    )
+                )
+                continue
             ways = [p for p in inside if isinstance(p.statement, ast.If) and not p.holds(line)][
                 -_MOST_NESTED:
             ]
@@ -56,6 +73,17 @@ def controls_of(source: str, line: int) -> tuple[Control, ...]:
         arms = [way for way, arm in ((True, choice.body), (False, choice.orelse)) if _calls_at(arm, line)]
         if len(arms) == 1:
             found.append(Control("branch", choice.lineno, not arms[0], 0, is_about_rank(tree, choice.test)))
+    elif isinstance(own, ast.Expr) and isinstance(chain := own.value, ast.BoolOp):  # `is_main and save()`
+        guard = ast.BoolOp(chain.op, chain.values[:-1])
+        found.append(
+            Control("branch", own.lineno, isinstance(chain.op, ast.Or), 0, is_about_rank(tree, guard))
+        )
+    tests = {each.lineno: each.test for each, _ in statements if isinstance(each, ast.If)}
+    found = [
+        each
+        for each in found
+        if each.header not in tests or not is_the_same_everywhere(tree, tests[each.header])
+    ]
     return tuple(sorted(found, key=lambda each: (each.header, not each.exit)))
 
 
@@ -73,6 +101,12 @@ def _statements(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, tuple[_Inside,
         elif not isinstance(node, SCOPES):
             children = [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
             todo += [(child, inside) for child in reversed(children)]
+
+
+def _handler_of(jump: ast.stmt, statements: list[tuple[ast.stmt, tuple[_Inside, ...]]]) -> int:
+    """The line of the `except` that ends in this jump, if one does."""
+    handlers = (handler for statement, _ in statements for handler in getattr(statement, "handlers", ()))
+    return next((handler.lineno for handler in handlers if handler.body[-1] is jump), 0)
 
 
 def _jump(statement: ast.stmt) -> str:
@@ -93,7 +127,7 @@ def _leads_past(jump: ast.stmt, inside: tuple[_Inside, ...], line: int) -> bool:
 def _has_a_start(loop: Loop) -> bool:
     """As in `range(resumed_at, steps)` or `while step < steps`, where ranks may differ in where they begin."""
     if isinstance(loop, ast.While):
-        return True
+        return isinstance(loop.test, ast.Compare)
     ranges = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Call))
     return any(
         called_name(call).endswith("range") and call.args[1:] and not isinstance(call.args[0], ast.Constant)

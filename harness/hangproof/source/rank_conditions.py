@@ -10,26 +10,45 @@ import functools
 import sys
 from collections import defaultdict
 
-from hangproof.source.syntax import called_name
+from hangproof.source.syntax import called_name, names_in
 
 _GIVE_THE_RANK = frozenset(
     "rank local_rank global_rank node_rank get_rank get_local_rank get_global_rank get_node_local_rank "
     "is_global_zero process_index local_process_index is_main_process is_local_main_process is_last_process "
-    "is_world_process_zero is_local_process_zero".split()
+    "is_world_process_zero is_local_process_zero RANK LOCAL_RANK SLURM_PROCID OMPI_COMM_WORLD_RANK".split()
 )
-_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+_DESCRIBE_THE_JOB = frozenset(
+    "get_world_size world_size num_processes is_initialized is_available WORLD_SIZE".split()
+)
 
 
 def is_about_rank(tree: ast.Module, condition: ast.expr) -> bool:
+    return _asks(tree, condition, _GIVE_THE_RANK)
+
+
+def is_the_same_everywhere(tree: ast.Module, condition: ast.expr) -> bool:
+    """As the `if world_size == 1` that most helpers start with."""
+    parts = condition.values if isinstance(condition, ast.BoolOp) else [condition]
+    about_the_job = (_asks(tree, part, _DESCRIBE_THE_JOB) and len(names_in(part)) == 1 for part in parts)
+    return all(about_the_job) and not is_about_rank(tree, condition)
+
+
+def _asks(tree: ast.Module, condition: ast.expr, sources: frozenset[str]) -> bool:
+    """Whether the condition's answer comes from one of these names."""
     definitions, imported = _definitions(tree)
     todo, followed = [condition], set[str]()
     while todo:
         node = todo.pop()
         name = called_name(node) or getattr(node, "attr", None) or getattr(node, "id", "")
         is_variable = isinstance(node, ast.Name) and name in definitions  # then its value decides
-        if (name in _GIVE_THE_RANK and not is_variable) or getattr(node, "value", None) in _VARIABLES:
+        if (name in sources and not is_variable) or (
+            isinstance(node, ast.Constant) and node.value in sources
+        ):
             return True
-        if isinstance(node, ast.Call) and name not in definitions and _asks_another_module(node, imported):
+        is_unknown_call = (
+            isinstance(node, ast.Call) and name not in definitions and name not in _DESCRIBE_THE_JOB
+        )
+        if sources is _GIVE_THE_RANK and is_unknown_call and _asks_another_module(node, imported):
             return True
         if name not in followed:
             followed.add(name)
@@ -38,8 +57,9 @@ def is_about_rank(tree: ast.Module, condition: ast.expr) -> bool:
     return False
 
 
-def _asks_another_module(call: ast.Call, imported: set[str]) -> bool:
+def _asks_another_module(call: ast.expr, imported: set[str]) -> bool:
     """As in `utils.is_master()`. With no arguments, the answer is about the process and not about its data."""
+    assert isinstance(call, ast.Call)
     owner = call.func.value if isinstance(call.func, ast.Attribute) else call.func
     return not call.args and not call.keywords and isinstance(owner, ast.Name) and owner.id in imported
 

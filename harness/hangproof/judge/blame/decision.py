@@ -49,7 +49,7 @@ def _at_fork(fork: Fork, one: RankSet, other: RankSet) -> Decision:
     control, sources = fork.control, callers.sources
     is_about_rank = fork.is_about_rank(others.rank)
     is_in_a_wrapper = control.kind == "branch" and sources.function(fork.stack[fork.depth]).runs_callers_code
-    if is_in_a_wrapper and (line := _decorator_below(callers, fork.stack, fork.depth)):
+    if is_in_a_wrapper and (line := _decorator_below(callers, fork.stack, fork.depth) or _supplier(fork)):
         sides = Side(callers.ranks, True), Side(others.ranks, False)
         return Decision("decorator", line, sides, fork.is_observed, is_about_rank=is_about_rank)
     return Decision(
@@ -96,6 +96,12 @@ def _decorator_below(callers: RankSet, stack: Stack, depth: int) -> Frame | None
     called = next((frame for frame in stack[depth + 1 :] if not frame.library), None)
     line = callers.sources.function(called).decorator if called else 0
     return called._replace(line=line) if called and line else None
+
+
+def _supplier(fork: Fork) -> Frame | None:
+    """The line that handed the function to a wrapper, as in `run_on_main(save)`."""
+    above, below = fork.stack[fork.depth - 1 : fork.depth], fork.stack[fork.depth + 1 : fork.depth + 2]
+    return above[0] if above and below and not above[0].library and not below[0].library else None
 
 
 def _lead(one: RankSet, other: RankSet) -> Decision | None:

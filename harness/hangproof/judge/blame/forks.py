@@ -195,6 +195,8 @@ def _on_a_rare_way(
     def is_new_to(window: Window, turn: Turn) -> bool:
         first = window.path.first_on(turn.way)
         has_taken = first is not None and (window.end is None or first.position < window.end)
+        if turn.way.kind == "handler":  # it has no other way to compare with
+            return window is own and not window.turns_on({turn.way.line})
         return turn.way.line in lines and not has_taken and bool(window.path.first_on(turn.way.opposite))
 
     for at, turn in enumerate(their_turns):

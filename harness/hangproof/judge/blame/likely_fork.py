@@ -28,6 +28,7 @@ def around_call(callers: RankSet, others: RankSet) -> Fork | None:
             for fork in _not_shared(callers, stack, others.stack or callers.previous)
             if fork.control.kind == "branch"
             and fork.control.exit != "raise"
+            and not _was_not_taken(fork, others)
             and fork.control.exit_line < stack[fork.depth].line
         ]
         if candidates:
@@ -70,6 +71,12 @@ def end_of_loop(callers: RankSet, others: RankSet) -> Fork | None:
     ]
     # A limit on the loop's own counter is the same on every rank.
     return next((fork for fork in jumps if not fork.control.reads_counter), loop)
+
+
+def _was_not_taken(fork: Fork, others: RankSet) -> bool:
+    """Whether the others' path shows that they only ever went the caller's way there."""
+    ways = {turn.way.taken for turn in others.path.first_turns if turn.way.frame == fork.frame}
+    return ways == {not fork.control.misses_if}
 
 
 def _not_shared(these: RankSet, stack: Stack, other: Stack) -> list[Fork]:

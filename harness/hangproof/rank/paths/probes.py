@@ -74,7 +74,7 @@ class PathRecorder:
         self._recent.append(probe)
         if probe.way.kind == "handler":
             exceptions.note_handled()
-        elif get_ident() == self._thread:
+        if get_ident() == self._thread:
             start = perf_counter()
             if not probe.id:
                 probe.reads_values = bool(probe.way.references) and variables.may_read(frame.f_code)
