@@ -8,6 +8,8 @@ from hangproof_repros.catalogue import REPORTS, SCENARIOS
 from support import ONE_NODE, by_torchrun
 
 pytestmark = pytest.mark.slow
+# The others spend their time on imports, and run none of our code. `make test-exhaustive` has them.
+PLAIN = [scenario for scenario in SCENARIOS if not scenario.needs_lightning and not scenario.needs_package]
 
 
 @pytest.fixture
@@ -15,21 +17,19 @@ def torchrun(warm_python):
     return by_torchrun(warm_python, *ONE_NODE)
 
 
-@pytest.mark.parametrize(
-    "scenario", [s for s in SCENARIOS if s.alone == "blocks" and not s.needs_package], ids=lambda s: s.name
-)
+@pytest.mark.parametrize("scenario", [s for s in PLAIN if s.alone == "blocks"], ids=lambda s: s.name)
 def test_the_bug_blocks(torchrun, scenario, tmp_path):
     alone.test_the_bug_blocks(torchrun, scenario, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "scenario", [s for s in SCENARIOS if s.alone == "ends" and s.cause and s.culprits], ids=lambda s: s.name
+    "scenario", [s for s in PLAIN if s.alone == "ends" and s.cause and s.culprits], ids=lambda s: s.name
 )
 def test_the_bug_ends_well_with_wrong_numbers(torchrun, scenario, tmp_path):
     alone.test_the_bug_ends_well_with_wrong_numbers(torchrun, scenario, tmp_path)
 
 
-@pytest.mark.parametrize("scenario", REPORTS, ids=lambda s: s.name)
+@pytest.mark.parametrize("scenario", [s for s in PLAIN if s in REPORTS], ids=lambda s: s.name)
 def test_the_fix_ends(torchrun, scenario, tmp_path):
     alone.test_the_fix_ends(torchrun, scenario, tmp_path)
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+# The frame's, the caller's, ours and `getrefcount`'s; before 3.11 also the call's. A debugger would hold another.
+_REFERENCES = 4 + (sys.version_info < (3, 11))
 _SHARING_THE_COPY = frozenset({"locals", "vars", "exec", "eval"})
 
 
@@ -22,6 +24,10 @@ def release(frame: FrameType, variables: Mapping[str, Any]) -> None:
     Before Python 3.13 that is a copy, which the frame keeps, and with it every tensor in it. This may go with 3.12.
     """
     is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    # The frame's reference, the caller's, ours and `getrefcount`'s. A debugger would hold another.
-    if type(variables) is dict and is_copy and sys.getrefcount(variables) <= 4 and sys.gettrace() is None:
+    if (
+        type(variables) is dict
+        and is_copy
+        and sys.getrefcount(variables) <= _REFERENCES
+        and sys.gettrace() is None
+    ):
         variables.clear()
