@@ -37,7 +37,7 @@ def run(address, *args):
         while not select.select([server], [], [], 0.05)[0]:
             if os.getppid() != parent:  # a launcher that was killed cannot end its clients
                 sys.exit(1)
-        status = int(server.recv(16))
+        status = int(server.recv(16) or -signal.SIGKILL)  # no status comes if the whole session was killed
     sys.exit(status if status >= 0 else 128 - status)
 
 
