@@ -74,7 +74,7 @@ def test_a_second_run_keeps_apart_from_the_first_and_from_other_files(warm_comma
     ]
     assert (tmp_path / "out/notes.txt").read_text() == "mine"
     assert "<title>PASS" in (tmp_path / "out/report.html").read_text()
-    assert "\n::error file=job.py,line=10," in hung.stderr
+    assert "\n::error file=job.py,line=9," in hung.stderr
     assert "\n::" not in done.stderr
     assert (tmp_path / "summary").read_text().count("### hangproof") == 2
 

@@ -110,7 +110,7 @@ def test_only_tests_that_failed_with_a_diagnosis_are_reported(summary, pytester,
     assert [properties for _, properties, _ in commands_in(result.stdout.str())] == [
         {"file": f"{pytester.path.name}/{file}", "line": line, "title": f"hangproof: {title}"}
         for file, line, title in [
-            ("test_job.py", "8", f"HANG (certain) in {name}"),
+            ("test_job.py", "7", f"HANG (certain) in {name}"),
             ("job.py", "9", "CRASH in test_job.py::test_through_the_api"),
         ]
     ]

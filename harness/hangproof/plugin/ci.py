@@ -46,7 +46,7 @@ class Publisher:
             brief = Brief(**getattr(report, _BRIEF))._replace(test=report.nodeid)
             self._actions.summarise(brief)
             # One bug fails many tests, and must leave room for the others.
-            self._annotated.setdefault((brief.cause, tuple(brief.sites[0]) if brief.sites else None), brief)
+            self._annotated.setdefault((brief.cause, tuple(brief.lines[0]) if brief.lines else None), brief)
             if not getattr(report, _ORDINARY):
                 self._properties[report.nodeid] = _properties(brief)
         if report.when == "teardown":  # the JUnit writer reads them from this one

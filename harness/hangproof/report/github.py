@@ -34,10 +34,12 @@ class Brief(NamedTuple):
     page: str
     test: str = ""
     fix: str = ""
+    decision: tuple[str, int] | None = None
 
     @classmethod
     def of(cls, verdict: Verdict) -> Brief:
         page = RunFolder(Path(verdict.run_dir)).page
+        decision = verdict.decision
         return cls(
             str(verdict.outcome),
             verdict.certain,
@@ -48,7 +50,15 @@ class Brief(NamedTuple):
             printable(verdict.report),
             without_controls(str(page)) if page.is_file() else "",
             fix=without_controls(verdict.fix or ""),
+            decision=(without_controls(decision["file"]), decision["line"])
+            if decision and decision["kind"] != "lead"
+            else None,
         )
+
+    @property
+    def lines(self) -> list[tuple[str, int]]:
+        """The blamed lines in the report's order: where the ranks parted, and then the calls."""
+        return [self.decision, *self.sites] if self.decision else self.sites
 
 
 class Actions:
@@ -73,7 +83,7 @@ class Actions:
 
 
 def annotation(brief: Brief, workspace: str) -> str:
-    """GitHub can only mark a file of the repository, so the first site that is in one is taken."""
+    """GitHub can only mark a file of the repository, so the first line that is in one is taken."""
     title = f"hangproof: {label(brief.outcome, brief.certain)}{f' in {brief.test}' if brief.test else ''}"
     properties = {"title": title[:255]}
     if place := _place(brief, workspace):
@@ -88,7 +98,7 @@ def annotation(brief: Brief, workspace: str) -> str:
 def summary(brief: Brief, workspace: str, whole: bool = True) -> str:
     """Users' text goes only in code, where Markdown has no links, mentions or HTML."""
     test = f" in {_code(brief.test)}" if brief.test else ""
-    place = _place(brief, workspace) or next(iter(brief.sites), None)
+    place = _place(brief, workspace) or next(iter(brief.lines), None)
     parts = [f"### hangproof: {label(brief.outcome, brief.certain)}{test}"]
     parts += [f"At {_code(f'{place[0]}:{place[1]}')}"] if place else []
     if whole:
@@ -101,7 +111,7 @@ def summary(brief: Brief, workspace: str, whole: bool = True) -> str:
 
 
 def _place(brief: Brief, workspace: str) -> tuple[str, int] | None:
-    for file, line in brief.sites:
+    for file, line in brief.lines:
         path = os.path.relpath(os.path.realpath(file), workspace)
         if not path.startswith("../") and not re.search(r"(site|dist)-packages/", path):
             return path, line
