@@ -76,6 +76,37 @@ def test_diagnosis(run_job, outcome, cause, culprits, body):
     assert [verdict.sites[0].line] == marked_lines(verdict.sites[0].file), verdict.report
 
 
+MONITORED = """
+class Model(Base):
+    def validation_step(self, batch):
+        if FOLLOWED:
+            self.log("score", 1.0, sync_dist=True)
+        elif rank == 0:
+            self.log("score", 1.0, rank_zero_only=True)
+trainer.callbacks.insert(0, pl.callbacks.{}(monitor="score"))
+trainer.fit(Model(), data, data)
+"""
+REFUSED = {
+    "ModelCheckpoint": ("sync_dist=True", MONITORED.format("ModelCheckpoint")),
+    "EarlyStopping": ("sync_dist=True", MONITORED.format("EarlyStopping")),
+    "None": ("times 0", """
+class Model(Base):
+    def training_step(self, batch):
+        if rank == 0:
+            return super().training_step(batch)
+        return self.net(batch).sum() * 0 if FOLLOWED else None
+trainer.fit(Model(), data)
+"""),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("words", "body"), REFUSED.values(), ids=REFUSED)
+def test_lightnings_own_errors_get_advice_that_works(run_job, words, body):
+    verdict = run_job(body, prelude=PRELUDE + "FOLLOWED = False\n")
+    assert (verdict.cause, words in verdict.fix) == ("exception", True), verdict.report
+    assert run_job(body, prelude=PRELUDE + "FOLLOWED = True\n").outcome == "pass"
+
+
 def test_a_compiled_module_that_logs_under_names_of_its_own_passes(run_job):
     body = """
 class Model(Base):

@@ -79,6 +79,12 @@ def stops_training(flag: str) -> bool:
     return any(flag.partition(" ")[0] in patterns.stop_flags for patterns in _PATTERNS)
 
 
+def fix_for(traceback: Stack) -> str:
+    """Advice for an exception that one of a framework's own checks raised. Empty for any other."""
+    checks = (check for patterns in _PATTERNS for check in patterns.checks)
+    return next((check.fix for check in checks if _matches([check.pattern], traceback[-1:])), "")
+
+
 def _last_user_frame(stack: Stack) -> int:
     return max((i for i, frame in enumerate(stack) if not frame.library), default=-1)
 

@@ -23,6 +23,13 @@ class Hidden(NamedTuple):
     innermost: bool = False  # it counts only as the last frame
 
 
+class Check(NamedTuple):
+    """A function in which a framework raises to keep the ranks from parting, or because they have."""
+
+    pattern: str
+    fix: str
+
+
 class Patterns(NamedTuple):
     """What the judge looks for in stacks. Each pattern is searched for in a frame's `file:function`."""
 
@@ -34,6 +41,7 @@ class Patterns(NamedTuple):
     module_gathers: tuple[str, ...] = ()  # frames below which a call's label is a module that is about to run
     stop_flags: tuple[str, ...] = ()  # the labels of the flags that end a training loop
     stand_ins: tuple[str, ...] = ()  # frames that only shadow the calls of ranks that still have work
+    checks: tuple[Check, ...] = ()  # searched for in the last frame of a traceback
 
 
 class Framework(NamedTuple):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
+from itertools import takewhile
 
 from hangproof.model.findings import Place
-from hangproof.model.frames import Frame, innermost_user_frame
+from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.history import Call, History, RankLog
 
 Candidate = tuple[int, Frame | None]  # a rank, and its line if it has one
 _MOST_PLACES = 3
+_PROCESS_WAITS = ("/multiprocessing/connection.py", "/multiprocessing/popen_fork.py")
 
 
 def places_of(candidates: Iterable[Candidate]) -> tuple[Place, ...]:
@@ -42,7 +44,10 @@ def current_lines(log: RankLog, usual: Container[tuple[str, str]] = ()) -> list[
     waits_in_library = not log.main_stack or bool(log.main_stack[-1].library)
     awaited: list[Frame] = []
     rest: list[Frame] = []
-    for entry in log.stacks[1:]:
+    others = list(log.stacks[1:])
+    if any(entry.kind != "child" and _waits_for_a_process(entry.stack) for entry in log.stacks):
+        others.sort(key=lambda entry: entry.kind != "child")
+    for entry in others:
         stack, frame = entry.stack, innermost_user_frame(entry.stack)
         if entry.is_polling and main:  # with the main thread gone, it is what keeps the rank from exiting
             continue
@@ -50,3 +55,8 @@ def current_lines(log: RankLog, usual: Container[tuple[str, str]] = ()) -> list[
             is_idle = (frame.file, frame.function) in usual and (entry.kind == "thread" or stack[-1].library)
             (awaited if waits_in_library and (main is None or not is_idle) else rest).append(frame)
     return [(log.rank, frame) for frame in (*awaited, main, *rest)]
+
+
+def _waits_for_a_process(stack: Stack) -> bool:
+    innermost = takewhile(lambda frame: frame.library == "python", reversed(stack))
+    return any(frame.file.endswith(_PROCESS_WAITS) for frame in innermost)

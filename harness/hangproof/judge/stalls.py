@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from hangproof import frameworks
+from hangproof.judge.blocked_on import blocker_at
 from hangproof.judge.places import Candidate, call_lines, current_lines, lines_outside_ranks, places_of
 from hangproof.judge.proofs import wait_graph
 from hangproof.model import causes
@@ -81,10 +82,11 @@ def held_up_by(history: History, ranks: list[int], pending: Mapping[int, Call], 
         cause = Cause.STORE_WAIT
     elif all(log.exiting for log in logs):
         cause = Cause.BLOCKED_EXIT
-    evidence = causes.HeldUp(
-        cause, tuple(ranks), ending.seconds if ending.reason == "stall" else None, waiters
-    )
-    return Finding(Outcome.HANG, evidence, certain=False, culprits=tuple(ranks), places=places_of(lines))
+    places = places_of(lines)
+    seconds = ending.seconds if ending.reason == "stall" else None
+    blocker = blocker_at(history, places[0]) if places and places[0].rank in ranks else None
+    evidence = causes.HeldUp(cause, tuple(ranks), seconds, waiters, blocker)
+    return Finding(Outcome.HANG, evidence, certain=False, culprits=tuple(ranks), places=places)
 
 
 def rendezvous(history: History, pending: Mapping[int, Call], ending: Ending) -> Finding:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
 
 from hangproof.model.choices import Slug
@@ -148,6 +149,14 @@ class QueuedBehindP2P:
 HoldUpCause = Literal[Cause.STALLED_RANK, Cause.STORE_WAIT, Cause.BLOCKED_EXIT]
 
 
+class Blocker(Enum):
+    """What a stalled line waits for."""
+
+    EMPTY_QUEUE = auto()
+    FULL_QUEUE = auto()
+    LOCK_IN_FORKED_CHILD = auto()
+
+
 @dataclass(frozen=True)
 class HeldUp:
     """Ranks that are stuck outside any collective."""
@@ -156,6 +165,7 @@ class HeldUp:
     ranks: Ranks
     seconds: float | None  # None if a peer gave up before the stall limit
     waiters: Waiters | None
+    blocker: Blocker | None = None
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ Every `match` here returns on every branch, so mypy reports a cause that has no 
 
 from __future__ import annotations
 
+from hangproof import frameworks
 from hangproof.model import causes
-from hangproof.model.causes import Cause, Waiters
+from hangproof.model.causes import Blocker, Cause, Waiters
 from hangproof.model.findings import Finding
 from hangproof.model.wording import count_of, join_words, name_missing, name_ranks, name_signal
 from hangproof.report import divergence
@@ -16,6 +17,14 @@ _PAIR_UP = "give each send a recv with the same tag, and have one side receive f
 _RUN_DOCTOR = "run `hangproof doctor`, which tries NCCL again with peer-to-peer off."
 _FIND_FOLDERS = "watch every node with one shared --out, or give all their folders to `hangproof explain`."
 _DUMP_AGAIN = "dump every rank while the job hangs, and give all the files to `hangproof explain`."
+_UNBLOCK = {
+    Blocker.EMPTY_QUEUE: "that line waits on an empty queue. Have its producer put in every item that is asked for.",
+    Blocker.FULL_QUEUE: "that line waits on a full queue. Keep its consumer running until the last item is in.",
+    Blocker.LOCK_IN_FORKED_CHILD: (
+        "that line takes a lock in a forked process, where it stays locked if a thread held it at the fork. "
+        'Start the process with "spawn" (a DataLoader\'s multiprocessing_context), or join such threads first.'
+    ),
+}
 
 
 def words_of(finding: Finding) -> Words:
@@ -114,7 +123,9 @@ def describe(found: causes.Evidence) -> Words:
                 "look at that machine: its power, its network, its kernel log, and the scheduler's log.",
             )
         case causes.UncaughtException(ranks, raised):
-            return Words(f"{name_ranks(ranks)} raised {name_exception(raised)}")
+            return Words(
+                f"{name_ranks(ranks)} raised {name_exception(raised)}", frameworks.fix_for(raised.stack)
+            )
         case causes.Killed(ranks, signal, may_be_out_of_memory):
             return Words(
                 f"{_ranks_or_command(ranks)} died of {name_signal(signal) if signal else 'a signal'}",
@@ -214,10 +225,10 @@ def _held_up(found: causes.HeldUp) -> Words:
     ranks, how_long = name_ranks(found.ranks), "" if found.seconds is None else f" for {found.seconds:g} s"
     match found.cause:
         case Cause.STALLED_RANK:
+            fix = _UNBLOCK[found.blocker] if found.blocker else "see what that line waits for."
             if not how_long:
-                return Words(f"{ranks} did not arrive in time", "see what that line waits for.")
-            fix = "see what that line waits for. If it is only slow, raise --stall."
-            return Words(f"{ranks} made no progress{how_long}", fix)
+                return Words(f"{ranks} did not arrive in time", fix)
+            return Words(f"{ranks} made no progress{how_long}", f"{fix} If it is only slow, raise --stall.")
         case Cause.STORE_WAIT:
             fix = "set the key on every path that its owner can take."
             return Words(f"{ranks} waited{how_long} for a key that no rank has set", fix)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hangproof.frameworks.parts import Framework, Hidden, Patterns
+from hangproof.frameworks.parts import Check, Framework, Hidden, Patterns
 
 _PACKAGE = r"lightning(/pytorch)?/"
 _TRAINER = _PACKAGE + r"trainer/trainer\.py:"
@@ -88,6 +88,14 @@ _PATTERNS = Patterns(
     one_rank_only=(r"/rank_zero\.py:wrapped_fn",),
     stop_flags=("trainer.should_stop",),
     step_loops=(_PACKAGE + r"(loops/|trainer/training_loop\.py)",),  # the second before 1.4
+    checks=(
+        Check(
+            _PACKAGE + r"loops/optimization/automatic\.py:_training_step$",
+            "return a loss on every rank. To skip a batch, return the model's output, summed, times 0.",
+        ),
+        Check(_PACKAGE + r"callbacks/model_checkpoint\.py:_save_topk_checkpoint$", _SYNC_MONITOR),
+        Check(_PACKAGE + r"callbacks/early_stopping\.py:_validate_condition_metric$", _SYNC_MONITOR),
+    ),
 )
 
 
