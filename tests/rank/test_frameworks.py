@@ -19,7 +19,7 @@ def test_each_pattern_is_a_regular_expression():
     for framework in frameworks.FRAMEWORKS:
         for entries in framework.patterns:
             for entry in entries:
-                pattern = entry.pattern if isinstance(entry, frameworks.Hidden) else entry
+                pattern = entry if isinstance(entry, str) else entry.pattern
                 assert not re.search(pattern, "train.py:main"), pattern
 
 
