@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from hangproof.frameworks import deepspeed, huggingface, lightning, pytorch
 from hangproof.frameworks.parts import Hidden
 from hangproof.frameworks.pytorch import is_lost_peer, is_shared_device, is_symptom
-from hangproof.model.frames import Frame, Stack
+from hangproof.model.frames import Frame, Stack, last_user_index
 
 if TYPE_CHECKING:  # a rank has no use for it
     from hangproof.model.history import CallSite
@@ -27,7 +27,7 @@ _PATTERNS = [framework.patterns for framework in FRAMEWORKS]
 
 def hidden_call(stack: Stack) -> Hidden | None:
     """The framework call, below the user's innermost frame, that hides this collective."""
-    below = stack[_last_user_frame(stack) + 1 :]
+    below = stack[last_user_index(stack) + 1 :]
     for hidden in (hidden for patterns in _PATTERNS for hidden in patterns.hidden):
         if _matches([hidden.pattern], below[-1:] if hidden.innermost else below):
             return hidden
@@ -43,7 +43,7 @@ def entry_point(stack: Stack, depth: int) -> Hidden | None:
 
 def own_doing(stack: Stack) -> str:
     """The name of a call that a framework made by itself, not at a line of the user's."""
-    last_user = _last_user_frame(stack)
+    last_user = last_user_index(stack)
     entry, hidden = entry_point(stack, max(last_user, 0)), hidden_call(stack)
     if entry is None and last_user >= 0:
         return ""
@@ -83,10 +83,6 @@ def fix_for(traceback: Stack) -> str:
     """Advice for an exception that one of a framework's own checks raised. Empty for any other."""
     checks = (check for patterns in _PATTERNS for check in patterns.checks)
     return next((check.fix for check in checks if _matches([check.pattern], traceback[-1:])), "")
-
-
-def _last_user_frame(stack: Stack) -> int:
-    return max((i for i, frame in enumerate(stack) if not frame.library), default=-1)
 
 
 def _matches(patterns: Iterable[str], frames: Iterable[Frame]) -> bool:

@@ -6,7 +6,7 @@ import re
 
 from hangproof.model.causes import Blocker
 from hangproof.model.findings import Place
-from hangproof.model.frames import Frame, innermost_user_frame
+from hangproof.model.frames import innermost_user_frame, last_user_index
 from hangproof.model.history import History, ThreadStack
 
 _QUEUE_FILES = ("/queue.py", "/multiprocessing/queues.py")
@@ -23,17 +23,13 @@ def blocker_at(history: History, place: Place) -> Blocker | None:
             if _is_forked(entry) and _TAKES_A_LOCK.search(text):
                 return Blocker.LOCK_IN_FORKED_CHILD
         else:
-            called = entry.stack[-entry.stack[::-1].index(place.frame)]  # the frame just below it
-            if _is_in(called, _QUEUE_FILES):
+            called = entry.stack[last_user_index(entry.stack) + 1]
+            if called.is_in_standard_library(*_QUEUE_FILES):
                 return {"get": Blocker.EMPTY_QUEUE, "put": Blocker.FULL_QUEUE}.get(called.function)
     return None
 
 
 def _is_forked(entry: ThreadStack) -> bool:
     return entry.kind == "child" and any(
-        _is_in(frame, ("/multiprocessing/popen_fork.py",)) for frame in entry.stack
+        frame.is_in_standard_library("/multiprocessing/popen_fork.py") for frame in entry.stack
     )
-
-
-def _is_in(frame: Frame, standard_files: tuple[str, ...]) -> bool:
-    return frame.library == "python" and frame.file.endswith(standard_files)

@@ -59,4 +59,4 @@ def current_lines(log: RankLog, usual: Container[tuple[str, str]] = ()) -> list[
 
 def _waits_for_a_process(stack: Stack) -> bool:
     innermost = takewhile(lambda frame: frame.library == "python", reversed(stack))
-    return any(frame.file.endswith(_PROCESS_WAITS) for frame in innermost)
+    return any(frame.is_in_standard_library(*_PROCESS_WAITS) for frame in innermost)

@@ -22,6 +22,10 @@ class Frame(NamedTuple):
         """What makes two frames the same place. Libraries branch on the rank in ways that mean nothing."""
         return (self.file, self.function if self.library else self.line)
 
+    def is_in_standard_library(self, *files: str) -> bool:
+        """Whether it is in one of these files of Python's own, each given by the end of its path."""
+        return self.library == "python" and self.file.endswith(files)
+
 
 Stack = Tuple[Frame, ...]  # noqa: UP006  Outermost first. Python 3.8 loads this too.
 
@@ -32,6 +36,11 @@ def user_frames(stack: Stack) -> Stack:
 
 def innermost_user_frame(stack: Stack) -> Frame | None:
     return next((frame for frame in reversed(stack) if not frame.library), None)
+
+
+def last_user_index(stack: Stack) -> int:
+    """The index of the user's innermost frame, or -1."""
+    return max((i for i, frame in enumerate(stack) if not frame.library), default=-1)
 
 
 def without_own_frames(frames: list[Frame]) -> Stack:
