@@ -13,6 +13,10 @@ settings.load_profile("seeded")
 for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
     os.environ.pop(name, None)
 
+# No test finds a compiled recorder in the developer's cache, or starts to build one, unless it asks to.
+os.environ.setdefault("HANGPROOF_CACHE", os.path.join(os.path.dirname(__file__), ".hangproof", "cache"))
+os.environ.setdefault("HANGPROOF_BUILD_AFTER", "inf")
+
 # A shell's `&` makes a command ignore SIGINT, and the processes that the tests interrupt would inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -26,7 +26,9 @@ def add_parser(commands: Commands) -> None:
         help=f"give each all-reduce S seconds (default: {_DEFAULT_TIMEOUT:g})",
     )
     parser.add_argument(
-        "--compile", action="store_true", help="first compile the faster recorder, which needs a C++ compiler"
+        "--compile",
+        action="store_true",
+        help="first build the faster recorder, which a long job would otherwise do",
     )
     parser.set_defaults(command=doctor)
 

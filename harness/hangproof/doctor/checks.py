@@ -26,7 +26,7 @@ _NO_P2P, _NO_SHM = {"NCCL_P2P_DISABLE": "1"}, {"NCCL_SHM_DISABLE": "1"}
 _NO_NETWORK = {"NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
 NCCL_REMEDIES = (_NO_P2P, _NO_NETWORK, _NO_P2P | _NO_SHM, _NO_P2P | _NO_SHM | _NO_NETWORK)
 _GLOO_REMEDIES = ({"GLOO_SOCKET_IFNAME": "lo"},)
-_FACTS = "facts.json"
+_FACTS, _RECORDER = "facts.json", "recorder.txt"
 
 
 class Check(NamedTuple):
@@ -58,7 +58,8 @@ def examine_machine(limits: Limits, show: Callable[[Finding], None]) -> bool:
         if first_run := min(scratch.glob(f"runs/*/{RUN}"), default=None):
             show(StartMethod(forks=json.loads(first_run.read_text())["start"] == "fork"))
         if (scratch / _FACTS).exists():
-            show(RankFacts(**json.loads((scratch / _FACTS).read_text())))
+            facts = json.loads((scratch / _FACTS).read_text())
+            show(RankFacts(**facts, recorder_problem=(scratch / _RECORDER).read_text()))
     return bool(healthy) and all(healthy)
 
 
@@ -79,7 +80,7 @@ def run(check: Check, show: Callable[[Finding], None]) -> bool:
 
 
 def _failure_of(job: Job) -> str | None:
-    ran = live.run(job, job.cwd / "runs", echo=False, reused=False)
+    ran = live.run(job, job.cwd / "runs", echo=False, reused=False, build_recorder=False)
     if ran.signal:
         sys.exit(128 + ran.signal)
     return None if ran.verdict.outcome == Outcome.PASS else ran.verdict.summary
@@ -87,7 +88,7 @@ def _failure_of(job: Job) -> str | None:
 
 def _checks(found: devices.Inventory, limits: Limits, scratch: Path) -> Iterator[Check]:
     def job(backend: str, nproc: int, device: str) -> Job:
-        target = Module("hangproof.rank.checkup", (backend, device, _FACTS))
+        target = Module("hangproof.doctor.in_rank", (backend, device, _FACTS, _RECORDER))
         return Job(target, nproc, start="fork", limits=limits, cwd=scratch)
 
     gpus = len(found.gpus)

@@ -69,6 +69,15 @@ class ForkServer:
         )
 
     @property
+    def is_outdated(self) -> bool:
+        """Whether the compiled recorder has been built since the server looked for it."""
+        if self.ready is None or not any(map(os.path.exists, self.ready.lacks)):
+            return False
+        from hangproof.rank.record.native import stored  # only now, as it is slow to import
+
+        return any(map(stored.is_whole, self.ready.lacks))
+
+    @property
     def can_fork(self) -> bool:
         return self.ready is not None and self.ready.can_fork
 
@@ -130,10 +139,13 @@ _lock = threading.Lock()
 def acquire(python: str, modules: Sequence[str], env: Mapping[str, str], cwd: str) -> ForkServer:
     """A server for the caller alone. A new one is not yet ready."""
     with _lock:
-        for server in reversed(_idle):
-            if server.python == python and server.suits(modules, env, cwd):
-                _idle.remove(server)
-                return server
+        warm = next((s for s in reversed(_idle) if s.python == python and s.suits(modules, env, cwd)), None)
+        if warm:
+            _idle.remove(warm)
+    if warm and not warm.is_outdated:
+        return warm
+    if warm:
+        warm.close()
     return ForkServer(python, modules, env, cwd)
 
 

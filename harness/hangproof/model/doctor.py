@@ -48,10 +48,11 @@ class StartMethod(NamedTuple):
 
 
 class RankFacts(NamedTuple):
-    """What a rank saw for itself. `rank/checkup.py` writes these fields."""
+    """What a rank saw for itself. `rank/checkup.py` writes the first two fields."""
 
     compiled: bool  # the recorder
     interface: str  # on which gloo listens
+    recorder_problem: str = ""  # why no job will build the compiled one
 
 
 Finding = Software | Hardware | SharedMemory | AllReduce | Remedy | NcclNotRun | StartMethod | RankFacts

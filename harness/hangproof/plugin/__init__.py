@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -47,6 +47,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "hangproof_rank"):
         return
     config.pluginmanager.register(_CiReporting(config), "hangproof-failures")
+    if config.getoption("capture", "no") not in ("no", "tee-sys"):
+        config.pluginmanager.register(_Notices(), "hangproof-notices")
     if config.getoption("hangproof_baseline") or config.getoption("hangproof_save_baseline"):
         from hangproof.plugin import baseline
 
@@ -85,6 +87,28 @@ class _CiReporting:
     def pytest_sessionfinish(self) -> None:
         if self._publisher:
             self._publisher.finish()
+
+
+class _Notices:
+    """Shows in the summary what a supervisor has said only once. It travels on a report, which xdist sends."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if said := getattr(sys.modules.get("hangproof.session.notices"), "said", None):
+            vars(report)["hangproof_notices"] = said.copy()
+            said.clear()
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._lines += getattr(report, "hangproof_notices", ())
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for line in self._lines:
+            terminalreporter.write_line(line)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -41,8 +41,9 @@ def _rows(finding: doctor.Finding) -> _Rows:
             fork = "fork; spawn for scripts that forking could change"
             spawn = "spawn: importing torch starts CUDA here, which a forked rank could not use"
             return [("ranks start by", fork if forks else spawn)]
-        case doctor.RankFacts(compiled, interface):
-            slower = "in Python; `hangproof doctor --compile` builds a faster one"
+        case doctor.RankFacts(compiled, interface, problem):
+            slower = "in Python, until a long job or `hangproof doctor --compile` has built a faster one"
+            slower = f"in Python, which is slower: {problem}" if problem else slower
             if interface.startswith("lo "):
                 interface += ". Other machines cannot reach that: for several nodes, set GLOO_SOCKET_IFNAME"
             recorder = "compiled" if compiled else slower

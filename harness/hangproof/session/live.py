@@ -26,10 +26,11 @@ from hangproof.rank.startup.main import is_inside_rank
 from hangproof.runs import metadata, pruning
 from hangproof.runs.folder import RunFolder
 from hangproof.runs.sources import SourceStore
-from hangproof.session import pages
+from hangproof.session import notices, pages
 from hangproof.session.result import Result, judge_run, write_up
 from hangproof.supervise import signals
 from hangproof.supervise.inspector import Inspector
+from hangproof.supervise.long_job import LongJob
 from hangproof.supervise.monitor import Monitor
 from hangproof.supervise.supervisor import Supervisor
 from hangproof.supervise.unwatched import wait_unwatched
@@ -48,6 +49,7 @@ def run(
     html: bool | None = None,
     announce: Announce = lambda _: None,
     forward_signals: bool = False,
+    build_recorder: bool = True,
 ) -> Result:
     """Run a job under supervision, and return the verdict for its ranks.
 
@@ -58,6 +60,7 @@ def run(
         html: Whether to write report.html. By default, a run that does not pass gets one.
         announce: Called with the verdict as soon as it is known, and with any that leaves the job running.
         forward_signals: Pass on the signals that do not stop us, as a wrapper around the command should.
+        build_recorder: If the job is long and its ranks lack the compiled recorder, build that for later jobs.
     """
     check(job)
     folder = RunFolder.create(out, home or job.cwd)
@@ -67,8 +70,9 @@ def run(
         else ranks.RankLauncher(job, folder, echo, reused)
     )
     forwarding = signals.passed_on(launcher.send) if forward_signals else contextlib.nullcontext()
-    with signals.deferred() as received, forwarding:
-        return Session(job, folder, launcher, html=html, announce=announce).run(received)
+    long_job = LongJob(job, notices.say if build_recorder else None)
+    with signals.deferred() as received, forwarding, contextlib.closing(long_job):
+        return Session(job, folder, launcher, html=html, announce=announce, long_job=long_job).run(received)
 
 
 def check(job: Job) -> None:
@@ -95,10 +99,11 @@ class Session:
         clock: Callable[[], float] = time.monotonic,
         html: bool | None = None,
         announce: Announce = lambda _: None,
+        long_job: LongJob | None = None,
     ) -> None:
         self._job, self._folder, self._launcher, self._clock = job, folder, launcher, clock
         self._html, self._announce = html, announce
-        self._monitor = Monitor(job, folder, launcher, inspector, clock)
+        self._monitor = Monitor(job, folder, launcher, inspector, clock, long_job)
 
     def run(self, received: Sequence[int]) -> Result:
         """`received` grows by each signal that asks us to stop."""

@@ -25,6 +25,7 @@ from hangproof.supervise import peers
 from hangproof.supervise.activity import Work
 from hangproof.supervise.inspector import Inspector
 from hangproof.supervise.local_ranks import LocalRanks
+from hangproof.supervise.long_job import LongJob
 
 _EXCHANGE_SECONDS = 0.1  # between saves, when the job spans nodes
 _SAVE_SECONDS = 1.0
@@ -39,6 +40,7 @@ class Monitor:
         launcher: Launcher,
         inspector: Inspector | None,
         clock: Callable[[], float],
+        long_job: LongJob | None = None,
     ) -> None:
         self.index, self.state = LedgerIndex(), NodeState()
         self.inspector = inspector or Inspector(self._blocks_around)
@@ -50,6 +52,7 @@ class Monitor:
         self._job, self._folder, self._launcher, self._clock = job, folder, launcher, clock
         self._local = LocalRanks(folder, launcher, self.inspector)
         self._source_saver = SourceSaver(folder, self.index.sources)
+        self._long_job = long_job or LongJob(job, None)
         self._saved_at = clock()
         self._is_frozen = False
 
@@ -104,6 +107,7 @@ class Monitor:
         self._source_saver.update(reader for attempt in self.attempts for reader in attempt.readers.values())
         if self.state.ending:
             return
+        self._long_job.update(now, self._recorded_rank)
         if any(peer.stack_dumps > self.state.stack_dumps for peer in self.peers.states.values()):
             self.take_stacks(children=True)
         elif is_due and self._job.is_watched:  # other nodes may be looking for this one
@@ -165,6 +169,8 @@ class Monitor:
 
     def take_stacks(self, children: bool, ending: Ending | None = None) -> None:
         """Add the stacks to the picture, and save it. With an ending, this node's part then stays as it is."""
+        if ending:
+            self._long_job.stop()
         living, root = self.living(self.current if children else None), self._launcher.root_pid
         is_last = ending is not None and ending.reason != "exited" and not ending.signal
         taken = self.inspector.stacks([rank.pid for rank in living], children, root, is_last)
@@ -236,6 +242,10 @@ class Monitor:
                 paths.shrink(rank.stem)
                 with contextlib.suppress(OSError):
                     os.remove(rank.stem + records.CELLS)
+
+    def _recorded_rank(self) -> int | None:
+        living = self.living(self.current)
+        return next((rank.pid for rank in living if self.history.ranks[rank.rank].formed), None)
 
     def _are_ranks_done(self) -> bool:
         return all(log.has_destroyed_default_group or not log.running for log in self.history.ranks.values())

@@ -21,6 +21,7 @@ class Preloaded(NamedTuple):
     written: dict[str, str]
     temporary_folders: list[Any]
     can_fork: bool
+    lacks: tuple[str, ...]
 
 
 def preload(modules: Sequence[str]) -> Preloaded:
@@ -59,7 +60,16 @@ def preload(modules: Sequence[str]) -> Preloaded:
         os.environ.__class__ = plain
         gc.freeze()  # a child's collections then leave these pages shared, and are quick
         gc.enable()
-    return Preloaded(frozenset(read), written, _disarm_finalizers(), not _has_started_cuda())
+    return Preloaded(frozenset(read), written, _disarm_finalizers(), not _has_started_cuda(), _lacks())
+
+
+def _lacks() -> tuple[str, ...]:
+    """The file of the compiled recorder, if the imports would have loaded it had it been built."""
+    if "torch" not in sys.modules:
+        return ()
+    from hangproof.rank.record import native
+
+    return tuple(recipe.path for recipe in native.wanted if not recipe.problem)
 
 
 def _has_started_cuda() -> bool:

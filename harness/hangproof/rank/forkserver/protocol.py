@@ -20,6 +20,7 @@ class Ready(NamedTuple):
     modules: frozenset[str]  # top-level names that are now imported
     variables: frozenset[str]  # environment variables that the imports read
     can_fork: bool = True  # the imports left CUDA alone
+    lacks: tuple[str, ...] = ()  # the file of the compiled recorder, if that had not been built
 
 
 class Failed(NamedTuple):

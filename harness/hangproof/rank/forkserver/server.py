@@ -40,7 +40,7 @@ def main(fd: int, modules: list[str]) -> NoReturn:
     server = Server(channel, preloaded.written)
     try:
         names = frozenset(name.partition(".")[0] for name in sys.modules)
-        protocol.send(channel, protocol.Ready(names, preloaded.read, preloaded.can_fork))
+        protocol.send(channel, protocol.Ready(names, preloaded.read, preloaded.can_fork, preloaded.lacks))
         server.serve()
     except ConnectionError:
         pass

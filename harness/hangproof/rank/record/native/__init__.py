@@ -1,28 +1,30 @@
 """The call cache: C++ that records a repeated call without running Python.
 
-It is optional, as it has to be built for each torch on the user's machine. `CallCache` is what Python calls in
-it. The `FIELDS` at the top of call_cache.cpp are all that it uses of Python's objects.
+It has to be built for each torch on the user's machine, so a job may have to do without. `CallCache` is what Python
+calls in it. The `FIELDS` at the top of call_cache.cpp are all that it uses of Python's objects.
 """
 
 from __future__ import annotations
 
-import importlib.machinery
+import contextlib
 import importlib.util
 import os
-import zlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from hangproof.ledger import records
-from hangproof.model.cache import cache_folder
 from hangproof.rank.record import other_threads
 from hangproof.rank.record.calls import GroupState, Pending
+from hangproof.rank.record.native import stored
+from hangproof.rank.record.native.recipe import MODULE, Recipe
+from hangproof.rank.record.native.recipe import path_for as path_for
 from hangproof.rank.record.recorder import Recorder
+from hangproof.rank.variables import OVERLAY
 
-SWITCH = "HANGPROOF_COMPILED"  # 0 leaves it unused
-SOURCE = os.path.join(os.path.dirname(__file__), "call_cache.cpp")
+SWITCH = "HANGPROOF_COMPILED"  # 0 leaves it unused, and unbuilt
 PYTHON_KEY = "TESTING_ONLY_GenericMode"  # where the Python kernels go, once it has taken their place
-_MODULE = "call_cache"
+
+wanted: list[Recipe] = []  # this process's, if it has to do without
 
 
 class CallCache(Protocol):
@@ -57,29 +59,38 @@ class CallCache(Protocol):
         """Cache the call that it has just passed on to the Python kernel, on this thread."""
 
 
-def path_for(torch: Any) -> str:
-    """Where the built module is. That differs for each source, Python and build of torch."""
-    library = os.stat(os.path.join(os.path.dirname(torch.__file__), "version.py"))
-    build = f"{os.path.realpath(torch.__file__)} {torch.version.git_version} {library.st_mtime_ns}"
-    with open(SOURCE, "rb") as source:
-        name = f"{torch.__version__}-{zlib.crc32(source.read()):08x}-{zlib.crc32(os.fsencode(build)):08x}"
-    return os.path.join(
-        cache_folder(), "recorders", name, _MODULE + importlib.machinery.EXTENSION_SUFFIXES[0]
-    )
-
-
 def load(state: object) -> CallCache | None:
     """The cache, if it has been built and loads. The Python recorder does the same job without it."""
     import torch
 
-    try:
-        if os.environ.get(SWITCH) == "0" or not os.path.exists(path := path_for(torch)):
-            return None
-        spec = importlib.util.spec_from_file_location(_MODULE, path)
-        assert spec
-        cache: CallCache = importlib.util.module_from_spec(spec)
-    except (OSError, ImportError):
+    if os.environ.get(SWITCH) == "0":
         return None
+    is_in_a_hunt = bool(os.environ.get(OVERLAY))  # whose writes are thrown away
+    with contextlib.suppress(Exception):  # whatever is wrong with the cache, the job is recorded
+        path, problem = path_for(torch), ""
+        if stored.is_whole(path):
+            if not is_in_a_hunt:
+                stored.mark_as_used(path)
+            try:
+                return connect(path, state)
+            except ImportError as error:
+                problem = f"it does not load ({error}); run `hangproof doctor --compile`"
+        if not is_in_a_hunt:
+            recipe = Recipe.of(torch)
+            wanted[:] = [recipe._replace(problem=recipe.problem or problem)]
+            wanted[0].offer()
+    return None
+
+
+def connect(path: str, state: object) -> CallCache:
+    """Load the module in this file, or raise ImportError."""
+    import torch
+
+    spec = importlib.util.spec_from_file_location(MODULE, path)
+    assert spec
+    cache: CallCache = importlib.util.module_from_spec(spec)
     kinds = (records.CALLED, records.ACCEPTED, records.WAITING, records.RETURNED, records.HELD)
     built_with = cache.connect(state, vars(torch.distributed.distributed_c10d), other_threads.count)
-    return cache if built_with == (*kinds, records.CAPACITY, records.RECORD.size) else None
+    if built_with != (*kinds, records.CAPACITY, records.RECORD.size):
+        raise ImportError("it was built for another format of records")
+    return cache
