@@ -4,10 +4,17 @@ VENV ?= .venv
 PINS ?= torch==2.13.0 pytorch-lightning==2.6.6 transformers==5.27.1 accelerate==1.16.0
 BIN := $(VENV)/bin
 EXTRA := $(abspath $(VENV))/extra/site-packages
+# A CUDA build of torch that needs no GPU, in a venv for each release. TORCH= names one release, or `newest`.
+STAND_IN := tests/cuda_stand_in
+STAND_INS := $(abspath $(VENV))/stand-in
+STAND_IN_LATEST := 2.16.0
+STAND_IN_RELEASES := $(or $(TORCH),2.14.1 $(STAND_IN_LATEST))
+STAND_IN_SOURCES := $(wildcard $(addprefix $(STAND_IN)/,*.py *.h *.txt cuda cuda/* nccl nccl/*))
 # The tests start thousands of Pythons. Without cached bytecode, each would compile the same files again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-full test-exhaustive test-gpu test-releases record record-reports endurance lint bench install
+.PHONY: stand-in test-stand-in test-stand-in-quick
 
 demo: install
 	$(BIN)/hangproof repros --verbose log_dir_rank_zero
@@ -33,6 +40,15 @@ record-reports: install
 test-gpu: install
 	$(BIN)/hangproof doctor
 	$(BIN)/pytest -m "gpu or multigpu"
+
+test-stand-in: $(STAND_IN_RELEASES:%=$(STAND_INS)/%/built)
+	status=0; for release in $(STAND_IN_RELEASES); do \
+		echo "On the stand-in, with torch $$release:"; \
+		PATH="$(STAND_INS)/$$release/bin:$$PATH" pytest -m "gpu or multigpu" --hangproof-require-gpus $(ONLY) || status=1; \
+	done; exit $$status
+
+test-stand-in-quick: $(STAND_INS)/$(STAND_IN_LATEST)/built
+	PATH="$(<D)/bin:$$PATH" pytest tests/gpu -m "(gpu or multigpu) and not (slow or exhaustive)" --hangproof-require-gpus
 
 test-releases: install
 	$(BIN)/pytest -m releases $(ONLY)
@@ -61,3 +77,19 @@ $(VENV)/installed: pyproject.toml Makefile
 $(EXTRA): | install
 	$(BIN)/pip install --quiet pydantic
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --target $@ deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
+
+stand-in: $(STAND_INS)/$(or $(TORCH),$(STAND_IN_LATEST))/built
+
+$(STAND_INS)/%/built: $(STAND_IN_SOURCES) $(STAND_INS)/headers/installed $(VENV)/installed
+	rm -f $@
+	$(BIN)/python $(STAND_IN)/build.py $* $(@D) $(STAND_INS)/headers
+	touch $@
+
+# A phony prerequisite, so that the index is asked every time.
+$(STAND_INS)/newest/built: install
+
+$(STAND_INS)/headers/installed: $(STAND_IN)/requirements-headers.txt | install
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $(@D) --requirement $<
+	rm -r $(@D)/nvidia/*/lib
+	touch $@
