@@ -28,3 +28,18 @@ jobs:
         with:
           name: runs
           path: matrix
+
+  # The stand-in runs a CUDA build, so only one step may see the index of CPU builds.
+  stand-in:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      # The torch in .venv goes unused, and its CUDA build would bring gigabytes of NVIDIA's libraries.
+      - run: make install
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      - run: make test-stand-in TORCH=newest
