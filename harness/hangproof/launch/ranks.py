@@ -40,7 +40,7 @@ class RankLauncher(Launcher):
         if not self._lease.take(self._job.gpus_to_reserve if self._reused else 0, self._job.env, signals):
             return
         job, folder = replace(self._job, env={**self._job.env, **self._lease.env}), self._folder
-        assert job.nproc and not isinstance(job.target, Command)
+        assert job.nproc
         with socket.create_server((environment.LOOPBACK, 0), backlog=1024) as listener:
             port, run_id = listener.getsockname()[1], str(uuid.uuid4())
             envs = [
@@ -52,22 +52,13 @@ class RankLauncher(Launcher):
                 self._servers.append(pool.acquire(job.python, modules, env, str(job.cwd)))
             if not pool.wait_until_ready(self._servers, signals):
                 return
+            self._start_ranks(job, envs, run_id, forks=bool(modules) and self._can_fork())
+            # Last, as the ranks have much to do before they need it. The port keeps an early one waiting.
             self._servers[-1].ask(protocol.StartStore(), [listener.fileno()])
-            self._store_pid = self._servers[-1].wait_for_start()
-
-        forks, namespace = bool(modules) and self._can_fork(), self._new_namespace()
-        self.start_method = "fork" if forks else "spawn"
-        for rank, (server, env) in enumerate(zip(self._servers, envs, strict=True)):
-            self.hash_seeds.append(server.hash_seed if forks else environment.hash_seed(env))
-            if not forks:
-                env["PYTHONHASHSEED"] = self.hash_seeds[rank]
-            server.job_mark = f"TORCHELASTIC_RUN_ID={run_id}"
-            assignment = Assignment(job.target, rank, job.nproc, str(folder.ledgers))
-            with self._streams(rank) as streams:
-                server.ask(protocol.StartRank(assignment, env, str(job.cwd), not forks, namespace), streams)
         self._output.start()
         for rank, server in enumerate(self._servers):
             self.pids[rank] = server.wait_for_start()
+        self._store_pid = self._servers[-1].wait_for_start()
 
     def wait(self, seconds: float) -> None:
         super().wait(seconds)
@@ -78,6 +69,18 @@ class RankLauncher(Launcher):
         for pid in self._live_pids():
             with contextlib.suppress(OSError):
                 (os.killpg if to_group else os.kill)(pid, number)
+
+    def _start_ranks(self, job: Job, envs: Sequence[dict[str, str]], run_id: str, forks: bool) -> None:
+        assert not isinstance(job.target, Command)
+        namespace, self.start_method = self._new_namespace(), "fork" if forks else "spawn"
+        for rank, (server, env) in enumerate(zip(self._servers, envs, strict=True)):
+            self.hash_seeds.append(server.hash_seed if forks else environment.hash_seed(env))
+            if not forks:
+                env["PYTHONHASHSEED"] = self.hash_seeds[rank]
+            server.job_mark = f"TORCHELASTIC_RUN_ID={run_id}"
+            assignment = Assignment(job.target, rank, len(envs), str(self._folder.ledgers))
+            with self._streams(rank) as streams:
+                server.ask(protocol.StartRank(assignment, env, str(job.cwd), not forks, namespace), streams)
 
     def _note_exits(self) -> None:
         for rank, server in enumerate(self._servers):

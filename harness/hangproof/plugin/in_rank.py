@@ -22,7 +22,7 @@ from _pytest.config import get_config
 
 from hangproof.model import ownership
 from hangproof.model.errors import UsageError
-from hangproof.plugin import metadata_cache, rank_coverage, relaunch
+from hangproof.plugin import fixture_names, metadata_cache, rank_coverage, relaunch
 from hangproof.plugin.rank_plugin import RankPlugin
 from hangproof.plugin.request import Request
 from hangproof.rank.patching import wrap
@@ -63,7 +63,8 @@ _blank_configs: list[pytest.Config] = []
 
 def prepare_config() -> None:
     """Make a config before the fork, so that no rank has to register pytest's built-in plugins."""
-    _blank_configs.append(get_config())
+    _blank_configs.append(config := get_config())
+    fixture_names.fill(config.pluginmanager.get_plugins())
 
 
 def run_test(request: Request, relaunched: bool = False) -> None:
@@ -139,7 +140,8 @@ def _session(config: pytest.Config) -> Iterator[pytest.Session]:
             plugins.unregister(terminal)
             plugins.register(_TerminalWithoutHooks(terminal), "terminalreporter")
         session = pytest.Session.from_config(config)
-        config.hook.pytest_sessionstart(session=session)
+        with fixture_names.in_use():
+            config.hook.pytest_sessionstart(session=session)
         yield session
         # Other plugins write their files at this point, which is the parent's business.
         others = [plugin for plugin in plugins.get_plugins() if plugin not in plugins._conftest_plugins]

@@ -18,16 +18,29 @@ _PLUGINS = (
     "xdist.newhooks",
     "_hypothesis_pytestplugin",
     "anyio.pytest_plugin",  # comes with httpx, and imports trio if that is there
+    "huggingface_hub._pytest_plugin",  # its package imports the rest of itself only on use
     "pdb",
 )
 
 for _name in _PLUGINS:
     with contextlib.suppress(ImportError):
         importlib.import_module(_name)
+
+
+def _mark_rewrite(self: AssertionRewritingHook, *names: str) -> None:
+    self._must_rewrite.update(names)
+    self._marked_for_rewrite_cache.clear()
+
+
 # pytest warns of a plugin that was imported before it could rewrite its asserts, and `-W error` makes that fatal.
-# A server imports those above, and any that its frameworks import.
+# A server imports those above, and any that its frameworks import. Even the search for them is slow in a forked
+# rank, as it touches the name of every module.
 # This may go if pytest lets a plugin turn that warning off.
 AssertionRewritingHook._warn_already_imported = lambda self, name: None  # type: ignore[method-assign]
+if {"_must_rewrite", "_marked_for_rewrite_cache"} <= set(
+    AssertionRewritingHook.mark_rewrite.__code__.co_names
+):
+    AssertionRewritingHook.mark_rewrite = _mark_rewrite  # type: ignore[method-assign]
 
 metadata_cache.fill()
 in_rank.prepare_config()

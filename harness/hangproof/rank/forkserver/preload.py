@@ -14,6 +14,7 @@ from hangproof.rank.startup import attach
 
 # Otherwise `torch.cuda.is_available()` starts the driver, which a forked child then cannot use.
 _NO_CUDA_DRIVER = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_FOR_EACH_RANK = ("hangproof.rank.startup.reexec", "hangproof.rank.threads.responder")
 
 
 class Preloaded(NamedTuple):
@@ -56,6 +57,8 @@ def preload(modules: Sequence[str]) -> Preloaded:
             importlib.import_module(module)
         if modules:
             attach.install_hooks()
+            for module in _FOR_EACH_RANK:
+                importlib.import_module(module)
     finally:
         os.environ.__class__ = plain
         gc.freeze()  # a child's collections then leave these pages shared, and are quick

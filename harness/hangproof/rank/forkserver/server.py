@@ -73,6 +73,7 @@ class Server:
         self._channel = channel
         self._set_by_imports = set_by_imports
         self._children: set[int] = set()
+        self._prepared_with = 0  # this many modules
         self.leaves_job_running = False  # unless the supervisor asks for a kill
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         processes.adopt_orphans()
@@ -110,6 +111,9 @@ class Server:
 
     def _handle(self, message: object, fds: list[int]) -> bool:
         if isinstance(message, protocol.StartRank):
+            if self._prepared_with != len(sys.modules):
+                self._prepared_with = len(sys.modules)
+                forked.prepare()
             self._fork(lambda: self._become_rank(message, fds))
         elif isinstance(message, protocol.StartCommand):
             self.leaves_job_running = message.outlives_us

@@ -1,13 +1,20 @@
-"""Make a forked rank start and end as a new interpreter would."""
+"""Make a forked rank start and end as a new interpreter would.
+
+A rank copies each page of the server's that it touches, if only to count a reference. So this avoids walking
+through what was inherited.
+"""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import io
+import itertools
+import operator
 import os
 import signal
 import sys
@@ -20,14 +27,22 @@ from typing import NoReturn
 from hangproof.model.frames import frame_at
 from hangproof.rank.startup import main
 
+_LAST_INHERITED = f"{__name__}.last_inherited"  # a mark in `sys.modules`, which keeps its order
+
+
+def prepare() -> None:
+    """In the server, after its last import: make its ranks look at each folder anew."""
+    sys.path_importer_cache.pop("", None)
+    importlib.invalidate_caches()
+
 
 def run(assignment: main.Assignment) -> NoReturn:
-    inherited = set(sys.modules) - {"__main__", "__mp_main__"}
+    sys.modules[_LAST_INHERITED] = sys.modules[__name__]
     _start_afresh()
     status = 1
     try:
         status = main.run(assignment)
-        _finalize(inherited)
+        _finalize()
         if status == 0:
             _finish_gpu_work()
     finally:
@@ -51,8 +66,6 @@ def _start_afresh() -> None:
     if "logging" in modules:
         started = vars(modules["logging"])
         started["_startTime"] = time.time_ns() if isinstance(started["_startTime"], int) else time.time()
-    sys.path_importer_cache.pop("", None)
-    importlib.invalidate_caches()
     # The streams were opened on other descriptors, and remember whether those could seek.
     for name, mode in (("stdin", "rb"), ("stdout", "wb"), ("stderr", "wb")):
         old = getattr(sys, name)
@@ -64,21 +77,24 @@ def _start_afresh() -> None:
             setattr(sys, f"__{name}__", stream)
 
 
-def _finalize(inherited: set[str]) -> None:
+def _finalize() -> None:
     """Do what the interpreter does at exit, but for tearing down torch, which costs half a second."""
     with contextlib.suppress(KeyboardInterrupt):
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     _flush_files()
-    _release_globals(inherited)
+    _release_globals()
     _release_process_groups()
     _flush_files()
     ctypes.CDLL(None).fflush(None)
 
 
-def _release_globals(inherited: set[str]) -> None:
+def _release_globals() -> None:
     """Run the destructors of the job's objects: they close archives and delete temporary files."""
-    own = [name for name, module in list(sys.modules.items()) if name not in inherited and _is_own(module)]
+    is_new = functools.partial(operator.ne, _LAST_INHERITED)  # no Python code, so no thread imports meanwhile
+    newest_first = list(itertools.takewhile(is_new, reversed(sys.modules)))
+    names = dict.fromkeys(["__main__", "__mp_main__", *reversed(newest_first)])
+    own = [name for name in names if _is_own(sys.modules.get(name))]
     modules = [weakref.ref(sys.modules.pop(name)) for name in own]
     gc.collect()  # quick: the server froze everything that it made
     threads = [thread for thread in threading.enumerate() if not thread.name.startswith("hangproof-")]
@@ -115,9 +131,11 @@ def _finish_gpu_work() -> None:
 
 def _flush_files() -> None:
     objects = gc.get_objects()
-    kinds = {id(type(item)): type(item) for item in objects}  # by id, as a class may be unhashable
-    of_files = {key for key, kind in kinds.items() if issubclass(kind, io.IOBase)}
-    files = [item for item in objects if id(type(item)) in of_files]
+    keys = list(map(id, kinds := list(map(type, objects))))  # ids, as a class may be unhashable
+    of_files = {
+        key for key, kind in dict(zip(keys, kinds, strict=True)).items() if issubclass(kind, io.IOBase)
+    }
+    files = itertools.compress(objects, map(of_files.__contains__, keys))
     # Text layers first: they write into the buffered ones.
     for file in sorted(
         [*files, sys.stdout, sys.stderr], key=lambda file: not isinstance(file, io.TextIOBase)
