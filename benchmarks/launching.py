@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import shutil
 import statistics
+import subprocess
 import sys
 import time
 import xml.etree.ElementTree as ElementTree
@@ -29,7 +31,7 @@ def further_tests(scratch: Path) -> None:
         quietly([sys.executable, "-m", "pytest", f"--junitxml={report}", tests], scratch)
         cases = list(ElementTree.parse(report).iter("testcase"))
         seconds[name] = [float(case.attrib["time"]) for case in cases[1:-1]]
-    compare("each further two-rank test (target: 1/25)", seconds, "s", 3)
+    compare("each further two-rank test (target: 1/30)", seconds, "s", 3)
 
 
 def cold_run(scratch: Path) -> None:
@@ -44,21 +46,34 @@ def cold_run(scratch: Path) -> None:
 
 
 def verdict_delay(scratch: Path) -> None:
-    """From the last rank's blocking call until `run` has returned, with every process gone."""
+    """From the last rank's blocking call until `run` has returned or the command has exited, with no process left."""
     from torch.testing._internal.common_distributed import TIMEOUT_DEFAULT
+
+    def by_api(*args: str) -> None:
+        hangproof.run(JOBS / "hang.py", args=args, cwd=scratch, out=scratch / "runs", expect="hang")
+
+    def by_command(*args: str) -> None:
+        done = subprocess.run([*HANGPROOF, "run", JOBS / "hang.py", *args], cwd=scratch, capture_output=True)
+        if b"HANG (certain)" not in done.stderr:
+            raise SystemExit(f"the hang was not found:\n{done.stderr.decode()[-3000:]}")
 
     timeouts = {"gloo": default_pg_timeout.total_seconds(), "MultiProcessTestCase": TIMEOUT_DEFAULT}
     print("last rank blocked to verdict (target: 0.2 s)")
-    for kind in ("mismatch", "cycle"):
+    ways = [
+        ("the API", by_api, 0.0),
+        ("the command", by_command, 0.0),
+        ("the command, late", by_command, 2.5),
+    ]
+    for (name, run, seconds), kind in itertools.product(ways, ("mismatch", "cycle")):
         delays = []
-        for _ in range(2 * ROUNDS):
-            hangproof.run(JOBS / "hang.py", args=[kind], cwd=scratch, out=scratch / "runs", expect="hang")
+        for turn in range(2 * ROUNDS):
+            run(kind, str(seconds + turn * 0.011))  # so that it falls at each point between two polls
             delays.append(time.time() - max(float(path.read_text()) for path in scratch.glob("blocked-*")))
         middle = statistics.median(delays)
         ratios = ", ".join(
-            f"1/{limit / middle:,.0f} of {name}'s {limit:g} s" for name, limit in timeouts.items()
+            f"1/{limit / middle:,.0f} of {peer}'s {limit:g} s" for peer, limit in timeouts.items()
         )
-        print(f"  {kind:26}", spread(delays, "s", 3), ratios)
+        print(f"  {f'{kind}, {name}':28}", spread(delays, "s", 3), ratios, flush=True)
 
 
 def hunt_rate(scratch: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -33,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     finally:
         _drop_unwritable_output()
+        if argv is None:  # the process ends next, and its last collections would take longer than the verdict
+            gc.freeze()
 
 
 def _drop_unwritable_output() -> None:

@@ -25,6 +25,7 @@ from hangproof.rank.forkserver.processes import send
 
 _MAX_IDLE = 16
 _IMPORT_SECONDS = 600.0
+_EXIT_SECONDS = 15.0
 _SERVER_ID = "HANGPROOF_SERVER"
 
 
@@ -116,9 +117,11 @@ class ForkServer:
         self._log.close()
         if self.ready is None:
             self.process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            if self.process.wait(timeout=15) != 0 and self.started:
-                self._kill_orphans()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.001)  # `wait` doubles its pauses, and so may take twice as long as the server
+        if self.process.returncode and self.started:
+            self._kill_orphans()
 
     def _kill_orphans(self) -> None:
         """Kill what a dead server had started: by its session, or by a variable that it inherited."""

@@ -18,6 +18,7 @@ from hangproof.source.blocks import blocks_around
 from hangproof.source.controls import controls_of
 from hangproof.source.functions import function_at
 from hangproof.source.operands import operand_at
+from hangproof.source.syntax import parse, spans
 
 _MAX_FILE_BYTES = 4 << 20
 _SAVE_SECONDS = 1.0  # so a short run pays nothing
@@ -92,7 +93,8 @@ class SourceStore:
     def blocks(self, frame: Frame) -> tuple[Block, ...]:
         place = (frame.file, frame.line)
         if place not in self._blocks and (source := self._files.get(frame.file)) is not None:
-            self._blocks[place] = blocks_around(source, frame.line)
+            part = _definition_around(source, frame.line) if frame.library else source
+            self._blocks[place] = blocks_around(part, frame.line)
         return self._blocks.get(place, ())
 
     def controls(self, frame: Frame) -> tuple[Control, ...]:
@@ -177,6 +179,17 @@ class SourceSaver:
                 self._folder.write(SOURCES, self._sources.as_json())
         now = time.monotonic()
         self._due = now + max(_SAVE_SECONDS, 50 * (now - started))  # at most 2% of the time
+
+
+def _definition_around(source: str, line: int) -> str:
+    """Only the top-level function or class that has this line, at its own lines. torch's files are slow to parse."""
+    lines = source.split("\n")
+    above, below = reversed(range(min(line, len(lines)))), range(line, len(lines))
+    first = next((index for index in above if lines[index].startswith(("def ", "class "))), 0)
+    end = next((index for index in below if lines[index].startswith(("def ", "class ", "@"))), len(lines))
+    part = "\n" * first + "\n".join(lines[first:end])
+    # The cut may have gone through a string, or the line may be at the top level, which earlier lines decide.
+    return part if first and spans(parse(part).body[:1], line) else source
 
 
 def _block(kind: Any, header: Any, first: Any, last: Any, *flags: Any) -> Block:

@@ -28,6 +28,7 @@ from hangproof.runs.folder import RunFolder
 from hangproof.runs.sources import SourceStore
 from hangproof.session import notices, pages
 from hangproof.session.result import Result, judge_run, write_up
+from hangproof.session.warm_up import warm_up
 from hangproof.supervise import signals
 from hangproof.supervise.inspector import Inspector
 from hangproof.supervise.long_job import LongJob
@@ -113,6 +114,8 @@ class Session:
                 launcher.start(received)
                 with kept_if_possible():
                     metadata.write(self._folder, job, launcher.start_method, launcher.hash_seeds)
+                with contextlib.suppress(Exception):  # the verdict will meet it too, and deal with it
+                    warm_up()
                 started = self._clock()
                 try:
                     result, is_published = self._supervise(received)

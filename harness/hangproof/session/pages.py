@@ -27,7 +27,7 @@ def write(result: Result, folder: RunFolder) -> None:
     """Write the result's page, or if it has none, remove that of an earlier verdict."""
     if result.page is None:
         return folder.write_page(None)
-    from hangproof.report.page import render  # most runs pass, and never need it
+    from hangproof.report.page import render  # slow, and not needed to start a job
 
     try:
         described = metadata.read(result.nodes[0]) if result.nodes else RunMetadata()
