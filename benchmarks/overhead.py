@@ -125,7 +125,8 @@ def supervisor_cost(scratch: Path) -> None:
     """From the 12th second of that job on, when the supervisor has settled, in windows of 4 s."""
     for front in (["run"], ["watch", "--", *TORCHRUN, "--nproc-per-node=2"]):
         argv = [*HANGPROOF, *front, str(JOBS / "steps.py")]
-        with subprocess.Popen(argv, cwd=scratch, stderr=subprocess.DEVNULL) as supervisor:
+        env = {**os.environ, "HANGPROOF_COMPILED": "0"}  # the records are the same, and no build starts
+        with subprocess.Popen(argv, cwd=scratch, env=env, stderr=subprocess.DEVNULL) as supervisor:
             time.sleep(12)
             shares = []
             for _ in range(ROUNDS):

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 _PARTIAL_LINE_SECONDS = 0.1
+_QUIET_SECONDS = 1.0  # delays the end only if a process that is not the job's holds one of its pipes
 
 
 class _Stream:
@@ -92,7 +93,9 @@ class OutputPump:
             poller.register(fd, select.POLLIN)
         while self._streams:
             finishing = self._finishing
-            ready = [fd for fd, _ in poller.poll(_PARTIAL_LINE_SECONDS * 1000)]
+            is_due = finishing or any(stream.held for stream in self._streams.values())
+            seconds = _PARTIAL_LINE_SECONDS if is_due else _QUIET_SECONDS
+            ready = [fd for fd, _ in poller.poll(seconds * 1000)]
             for fd, stream in list(self._streams.items()):
                 data = os.read(fd, 1 << 16) if fd in ready else None
                 if data:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 from hangproof.judge.attempts import judge, went_unnoticed
 from hangproof.launch.launcher import Launcher
 from hangproof.ledger import paths, records, ring
+from hangproof.ledger.reader import Reader
 from hangproof.model.ending import Ending
 from hangproof.model.frames import Frame, innermost_user_frame, user_frames
 from hangproof.model.history import History
@@ -24,12 +26,15 @@ from hangproof.runs.sources import SourceSaver
 from hangproof.supervise import peers
 from hangproof.supervise.activity import Work
 from hangproof.supervise.inspector import Inspector
+from hangproof.supervise.ledger_ends import LedgerEnds
 from hangproof.supervise.local_ranks import LocalRanks
 from hangproof.supervise.long_job import LongJob
 
 _EXCHANGE_SECONDS = 0.1  # between saves, when the job spans nodes
 _SAVE_SECONDS = 1.0
 _KEPT_ATTEMPTS = 8
+_SETTLING_SECONDS = 2.0
+_LONGEST_SLEEP = 0.3
 
 
 class Monitor:
@@ -54,6 +59,8 @@ class Monitor:
         self._source_saver = SourceSaver(folder, self.index.sources)
         self._long_job = long_job or LongJob(job, None)
         self._saved_at = clock()
+        self._settled_at = clock() + _SETTLING_SECONDS
+        self._advances: list[int] = []  # of each rank, as of the last sleep
         self._is_frozen = False
 
     @property
@@ -88,6 +95,22 @@ class Monitor:
         return attempt is not None and sum(map(self._is_own, attempt.members.values())) < len(
             attempt.history.ranks
         )
+
+    def sleep(self, seconds: float, signals: Sequence[int]) -> None:
+        """Sleep until it is worth refreshing: for `seconds`, and for as long again while every rank gets on.
+
+        A refresh costs much the same for few records as for many, and a busy job pays for it.
+        """
+        launcher, started = self._launcher, self._clock()
+        launcher.wait(seconds)
+        if not (readers := self._readers_of_busy_ranks(started)):
+            return
+        exits = (len(launcher.exit_codes), launcher.status)
+        with contextlib.suppress(OSError), contextlib.closing(LedgerEnds(readers)) as ends:
+            while not signals and self._clock() < started + _LONGEST_SLEEP and ends.are_moving():
+                launcher.wait(seconds)
+                if exits != (len(launcher.exit_codes), launcher.status):
+                    return
 
     def refresh(self) -> None:
         """Read what is new, here and on the other nodes, and tell them of it."""
@@ -242,6 +265,15 @@ class Monitor:
                 paths.shrink(rank.stem)
                 with contextlib.suppress(OSError):
                     os.remove(rank.stem + records.CELLS)
+
+    def _readers_of_busy_ranks(self, now: float) -> list[Reader]:
+        """None unless the job has settled, is all on this node, and each rank's main thread has just advanced."""
+        attempt = self.current
+        before, self._advances = self._advances, [log.advances for log in self.history.ranks.values()]
+        has_advanced = len(before) == len(self._advances) and all(map(operator.lt, before, self._advances))
+        if not (attempt and has_advanced) or now < self._settled_at or self.spans_nodes():
+            return []
+        return list(attempt.readers.values())
 
     def _recorded_rank(self) -> int | None:
         living = self.living(self.current)
