@@ -81,6 +81,13 @@ def correct(rank, x):
     del first
 
 
+def many_lines(rank, x):
+    """Enough for the pickle to number over 256 values, some of them late."""
+    for call in range(300):
+        line = "\n" * (call % 7) + "dist.all_reduce(x)"
+        exec(compile(line, f"layer_{call // 3 if call < 200 else 0}.py", "exec"))
+
+
 def join(name, rank, size):
     dist.init_process_group("gloo", f"file://{FOLDER}/{name}.store", rank=rank, world_size=size)
 
@@ -111,6 +118,6 @@ def start(job, rank, size):
 if __name__ == "__main__":
     FOLDER = Path(sys.argv[1])
     torch.set_num_threads(1)
-    sizes = {extra: 3, wrapped: 3, uneven: 2, subgroup: 3, correct: 3}
+    sizes = {extra: 3, wrapped: 3, uneven: 2, subgroup: 3, correct: 3, many_lines: 1}
     pids = [start(job, rank, size) for job, size in sizes.items() for rank in range(size)]
     sys.exit(sum(os.waitpid(pid, 0)[1] != 0 for pid in pids))

@@ -8,14 +8,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hangproof.importers.flight_recorder import files, plain_data
+from hangproof.importers.flight_recorder import files, plain_data, workers
+from hangproof.importers.flight_recorder.dump import Parser
+from hangproof.importers.flight_recorder.shortening import shortened
 from hangproof.model.errors import HangproofError
 from hangproof.runs.folder import RunFolder
 from hangproof.session import pages, stored
+from simulated_dumps import Job
 from stored_runs import WITHOUT_TORCH
 from support import report_in
 
@@ -127,16 +131,16 @@ def test_a_dump_cannot_run_code(tmp_path, protocol):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
-    "bomb",
-    [
-        b"\x80\x02]r\xff\xff\xff\x7f.",  # a memo of two billion entries
-        b"\x80\x02X\xff\xff\xff\xff.",
-        b"\x80\x02})" + b"\x85" * 100_000 + b"Ns.",  # a key that overflows the stack when it is hashed
-        b'{"entries":' + b"[" * 100_000,
-    ],
-    ids=["memo", "string", "key", "json"],
-)
+BOMBS = {
+    "memo": b"\x80\x02]r\xff\xff\xff\x7f.",  # of two billion entries
+    "string": b"\x80\x02X\xff\xff\xff\xff.",
+    "key": b"\x80\x02})" + b"\x85" * 200_000 + b"Ns.",  # it overflows the stack when it is hashed
+    "hash": b"\x80\x02})q\x00" + b"h\x00\x86q\x00" * 64 + b"Ns.",  # that takes 2 ** 64 steps
+    "json": b'{"entries":' + b"[" * 100_000,
+}
+
+
+@pytest.mark.parametrize("bomb", BOMBS.values(), ids=BOMBS)
 def test_nor_exhaust_the_machine(tmp_path, bomb):
     (tmp_path / "trace_0").write_bytes(bomb)
     with pytest.raises(HangproofError, match="trace_0 is"):
@@ -194,7 +198,7 @@ def test_any_value_in_any_field_gives_a_verdict(dumps, data):
 
 
 def as_nccl(dumps, folder, programs):
-    """Entries in the form that torch's source gives NCCL's. No GPU has written them."""
+    """Entries in the form that torch gives NCCL's."""
     model = json.loads((dumps / "extra-json/rank0.json").read_text())
     for rank, program in enumerate(programs):
         entries = [
@@ -237,3 +241,77 @@ def test_entries_as_nccl_writes_them(dumps, tmp_path, programs, expected):
     verdict = as_nccl(dumps, tmp_path, programs)
     assert (verdict.outcome, verdict.cause, verdict.culprit_ranks) == expected
     assert not verdict.certain
+
+
+@pytest.fixture
+def with_workers(monkeypatch):
+    """As for a large job. No child may be left."""
+    monkeypatch.setattr(files, "_BYTES_FOR_WORKERS", 0)
+    monkeypatch.setattr(workers, "MOST_SECONDS", 0.3)
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize("job", ["extra", "extra-json", "uneven", "subgroup", "correct"])
+def test_workers_find_the_same(dumps, job, request):
+    alone = stored.explain([dumps / job]).verdict
+    request.getfixturevalue("with_workers")
+    assert stored.explain([dumps / job]).verdict == alone
+
+
+@pytest.mark.parametrize("bomb", BOMBS.values(), ids=BOMBS)
+def test_a_worker_that_meets_a_bomb_harms_nothing(extra, with_workers, bomb):
+    (extra / "trace_0").write_bytes(bomb)
+    verdict = stored.explain([extra]).verdict
+    assert (verdict.outcome, verdict.world_size) == ("hang", 3)
+    assert any(note.startswith("trace_0 is") for note in verdict.notes)
+
+
+def test_nor_does_a_worker_run_code(extra, with_workers):
+    class Attack:
+        def __reduce__(self):
+            return os.mkdir, (str(extra / "ran"),)
+
+    edit(extra / "trace_0", note=Attack())
+    assert "trace_0 was refused" in stored.explain([extra]).verdict.report
+    assert not (extra / "ran").exists()
+
+
+def test_workers_end_when_the_files_are_refused(extra, with_workers):
+    shutil.copy(extra / "trace_1", extra / "b_1")
+    with pytest.raises(HangproofError, match="both dumps of rank 1"):
+        stored.explain([extra])
+
+
+@pytest.mark.parametrize("latest", [1, 7, 60, 299, 300, 400])
+@pytest.mark.parametrize("name", ["many_lines/trace_0", "many_lines-json/rank0.json"])
+def test_a_shortened_dump_has_the_same_latest_entries(dumps, name, latest):
+    data = (dumps / name).read_bytes()
+    whole, short = plain_data.load(data), plain_data.load(shortened(data, latest))
+    all_entries, entries = whole.pop("entries"), short.pop("entries")
+    assert (short, entries[0], entries[-latest:]) == (whole, all_entries[0], all_entries[-latest:])
+    assert len(entries) < len(all_entries) or latest >= 299
+
+
+def test_older_entries_are_read_where_the_divergence_may_be_among_them(dumps, monkeypatch):
+    monkeypatch.setattr(files, "FIRST_ENTRIES", 3 * 4)
+    assert "were read" not in stored.explain([dumps / "extra"]).verdict.report
+    monkeypatch.setattr(files, "FIRST_ENTRIES", 3 * 20)
+    verdict = stored.explain([dumps / "extra"]).verdict
+    assert (verdict.culprit_ranks, verdict.first_divergence["collective"]) == ([1], 42)
+    assert "only the last 20 calls of each rank were read" in verdict.report
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_queue_is_read_from_its_start(tmp_path, monkeypatch, as_json):
+    Job(faults={2: ("kernel", 18)}, timing=True, as_json=as_json).write(tmp_path)
+    monkeypatch.setattr(files, "FIRST_ENTRIES", 8 * 2)
+    assert stored.explain([tmp_path]).verdict.culprit_ranks == [2]
+
+
+def test_an_old_unfinished_call_is_kept(dumps):
+    content = json.loads((dumps / "many_lines-json/rank0.json").read_text())
+    content["entries"][100]["retired"] = False
+    entries = Parser(plain_data.load, 10).parse(json.dumps(content).encode()).entries
+    assert [entry.record for entry in entries if entry.is_open] == [100]

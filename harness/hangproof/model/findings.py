@@ -34,6 +34,9 @@ class Finding:
     notes: tuple[Note, ...] = ()
     injections: tuple[causes.Injection, ...] = ()
     is_injected: bool = False  # an injected fault is the whole cause, so the job has nothing to fix
+    others: tuple[
+        causes.Evidence, ...
+    ] = ()  # further hangs of the same job, whose culprits and places it has too
 
     @property
     def cause(self) -> causes.Cause | None:

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from hangproof.model import causes
+from hangproof.model.frames import Frame
 from hangproof.model.verdict import Outcome
 
 Ranks = tuple[int, ...]
+# How a dump shows that a GPU has stopped: peers finished several of its calls, or all finished one, or it began none.
+Standstill = Literal["passed", "left alone", "not started"]
 
 
 class InsideTry(NamedTuple):
@@ -114,7 +117,25 @@ class EarlierVerdict(NamedTuple):
 class DumpLimit(NamedTuple):
     """Something that no Flight Recorder dump can show."""
 
-    limit: Literal["not simultaneous", "gloo"]
+    limit: Literal["not simultaneous", "gloo", "only unfinished", "marked late"]
+
+
+class GpuStopped(NamedTuple):
+    ranks: Ranks
+    sign: Standstill
+
+
+class NoDump(NamedTuple):
+    """Ranks that are not blamed, as they may only have waited for those that are."""
+
+    ranks: Ranks
+
+
+class OtherLine(NamedTuple):
+    """Where a further hang of the same job is."""
+
+    culprits: Ranks
+    frame: Frame
 
 
 class DumpEndsEarly(NamedTuple):
@@ -146,4 +167,5 @@ Note = (
     | SilentNode | NoRecord | LedgerGap | NoSource | EditedSource | InsideAPackage | BeganEarlier
     | Unreadable | EarlierVerdict
     | DumpLimit | DumpEndsEarly | DumpsWrapped | DumpsReadInPart | DumpsAreNewer | DumpsLackStacks
+    | GpuStopped | NoDump | OtherLine
 )  # fmt: skip

@@ -8,7 +8,7 @@ from hangproof.model import notes
 from hangproof.model.ownership import OWN_CODE
 from hangproof.model.wording import name_missing, name_ranks, name_signal, with_article
 from hangproof.report import causes
-from hangproof.report.phrases import name_call
+from hangproof.report.phrases import name_call, name_frame
 
 
 def describe(note: notes.Note) -> str:
@@ -81,6 +81,30 @@ def describe(note: notes.Note) -> str:
                     )
                 case "gloo":
                     return "gloo's dumps do not show sends and receives, or whether a call timed out"
+                case "marked late":
+                    return (
+                        "this backend marks a call as finished some time after it is. If the dumps were taken "
+                        "while the job hung, check the network and the devices"
+                    )
+                case "only unfinished":
+                    return "the dumps leave out finished calls, so an earlier divergence would not show"
+        case notes.GpuStopped(ranks, sign):
+            match sign:
+                case "passed":
+                    what = "has not finished several calls that its peers have"
+                case "left alone":
+                    what = "has not finished a call that all its peers have"
+                case "not started":
+                    what = "has not begun its next call, although no unfinished call comes before it"
+            return (
+                f"{'each of ' if ranks[1:] else ''}{name_ranks(ranks)} {what}. Its GPU has probably failed or "
+                "is stuck in a kernel: look for a CUDA error in its output, and for an Xid in `dmesg`"
+            )
+        case notes.NoDump(ranks):
+            return f"there is no record of {name_ranks(ranks)}, which may have failed too, or only waited"
+        case notes.OtherLine(culprits, frame):
+            which = f"the hang of {name_ranks(culprits)}" if culprits else "a further hang"
+            return f"{which} is at {name_frame(frame, '')}"
         case notes.DumpEndsEarly(ranks, op, passed_by):
             return (
                 f"the record of {name_ranks(ranks)} ends before {with_article(op)} that {name_ranks(passed_by)} "
@@ -96,4 +120,7 @@ def describe(note: notes.Note) -> str:
         case notes.DumpsAreNewer(version):
             return f"the dumps have a newer format, {version}; what it adds was passed over"
         case notes.DumpsLackStacks(ranks):
-            return f"there are no stacks for {name_ranks(ranks)}, so no lines: only a pickled dump has them"
+            return (
+                f"there are no stacks for {name_ranks(ranks)}, so no lines: only a pickled dump has them, "
+                "and only if it was written with stack traces"
+            )

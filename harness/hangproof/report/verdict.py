@@ -10,9 +10,12 @@ from hangproof.model.findings import Finding
 from hangproof.model.history import Call, History, Position
 from hangproof.model.operations import UNKNOWN
 from hangproof.model.verdict import Site, Verdict
+from hangproof.model.wording import count_of, name_ranks
 from hangproof.report import decision, notes
-from hangproof.report.causes import words_of
+from hangproof.report.causes import describe, words_of
 from hangproof.report.document import Document, as_text
+
+_MOST_HANGS = 3
 
 
 def verdict_of(history: History, finding: Finding, report: Document, run_dir: str) -> Verdict:
@@ -23,7 +26,7 @@ def verdict_of(history: History, finding: Finding, report: Document, run_dir: st
         certain=finding.certain,
         culprit_ranks=list(finding.culprits),
         sites=[Site(rank, os.path.normpath(f.file), f.line, f.function) for rank, f in finding.places],
-        summary=words.summary,
+        summary=summary_of(finding),
         world_size=len(logs),
         backend=",".join(history.backends) or None,
         collectives=max((log.collectives for log in logs), default=0),
@@ -42,6 +45,15 @@ def verdict_of(history: History, finding: Finding, report: Document, run_dir: st
         decision=decision.as_json(finding.decision) if finding.decision else None,
         blame=_blame(finding),
     )
+
+
+def summary_of(finding: Finding) -> str:
+    """What happened, in each of the job's hangs."""
+    parts = [words_of(finding).summary, *(describe(found).summary for found in finding.others)]
+    if untold := parts[_MOST_HANGS:]:
+        ranks = f", with {name_ranks(finding.culprits)} to blame in all" if finding.culprits else ""
+        parts[_MOST_HANGS:] = [f"and {count_of(len(untold), 'more hang')}{ranks}"]
+    return "; ".join(parts)
 
 
 def _blame(finding: Finding) -> str | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hangproof.importers.flight_recorder import plain_data, workers
 from hangproof.importers.flight_recorder.dump import MAX_RANKS, Dump, Parser
 from hangproof.importers.flight_recorder.plain_data import Unreadable
 from hangproof.ledger import plain_files
@@ -15,7 +17,8 @@ from hangproof.model.errors import HangproofError, UsageError
 
 MAX_FILE_BYTES = 32 << 20
 MAX_ENTRIES = 400_000  # of all ranks together
-MAX_ENTRIES_OF_ONE = 10_000
+FIRST_ENTRIES = 100_000  # of those, the ones that are read at first: most hangs show in the last few
+_BYTES_FOR_WORKERS = 2 << 20  # less is read sooner than processes start
 _RANK = re.compile(r"(\d+)(\.(json|pkl|pickle|pt|bin|dump|trace))?$")
 _SIGNS = (b"pg_config", b"entries", b"profiling_name", b"collective_seq_id")
 _SAMPLE_BYTES = 1 << 16
@@ -34,34 +37,61 @@ def in_folder(folder: Path) -> list[Path]:
         numbered = [file for file in sorted(folder.iterdir()) if _RANK.search(file.name) and file.is_file()]
     except OSError as error:
         raise UsageError(f"cannot read {folder}: {error.strerror}") from None
-    families = {_family(file) for file in numbered if _looks_like_one(file)}
+    families: set[str] = set()
+    for file in numbered:
+        if _family(file) not in families and _looks_like_one(file):
+            families.add(_family(file))
     return [file for file in numbered if _family(file) in families]
 
 
-def read(files: Sequence[Path]) -> Found:
+def read(files: Sequence[Path], entries: int = MAX_ENTRIES) -> Found:
+    """Read the latest `entries` of all ranks together, and those of older calls that are unfinished."""
     ranks = {file: _rank_of(file) for file in files}
-    most = min(MAX_ENTRIES // len(set(ranks.values())), MAX_ENTRIES_OF_ONE)
-    parser, problems = Parser(), []
+    share = entries // len(set(ranks.values()))
+    problems, room = [], entries + MAX_ENTRIES
     dumps: dict[int, Dump] = {}
     taken: dict[tuple[int, bool], Path] = {}
-    for file, rank in ranks.items():
-        try:
-            data = _content(file)
-            dump = parser.parse(data, most)
-        except Unreadable as reason:
-            problems.append(f"{file.name} {reason}")
-            continue
-        is_pickle = data.startswith(b"\x80")
-        if (rival := taken.setdefault((rank, is_pickle), file)) != file:
-            raise UsageError(f"{rival} and {file} are both dumps of rank {rank}; name the files of one job")
-        if is_pickle or rank not in dumps:  # a rank may have written both, and JSON has no frames
-            dumps[rank] = dump
+    with contextlib.closing(_parsed(list(ranks), share)) as parsed:
+        for (file, rank), dump in zip(ranks.items(), parsed, strict=True):
+            if isinstance(dump, Unreadable):
+                problems.append(f"{file.name} {dump}")
+                continue
+            if (rival := taken.setdefault((rank, dump.is_pickle), file)) != file:
+                raise UsageError(
+                    f"{rival} and {file} are both dumps of rank {rank}; name the files of one job"
+                )
+            if dump.is_pickle or rank not in dumps:  # a rank may have written both, and JSON has no frames
+                dump.keep_latest(max(share, room))
+                room -= len(dump.entries)
+                dumps[rank] = dump
     if len(problems) > _MOST_NAMED:
         problems[_MOST_NAMED:] = [f"{len(problems) - _MOST_NAMED} more could not be read"]
     if not dumps:
         raise HangproofError(f"no dump could be read: {'; '.join(problems)}")
-    listed = {members for dump in dumps.values() for members in dump.members.values() if members}
-    return Found(dumps, max([*ranks.values(), *map(max, listed)]) + 1, problems)
+    listed = {id(members): members for dump in dumps.values() for members in dump.members.values() if members}
+    return Found(dumps, max([*ranks.values(), *map(max, listed.values())]) + 1, problems)
+
+
+def _parsed(files: list[Path], share: int) -> Generator[Dump | Unreadable]:
+    """Workers parse what they can. A file that they fail on is parsed here, slowly, to say what is wrong."""
+    quick, careful = Parser(plain_data.load_when_confined, share), Parser(plain_data.load, share)
+    if sum(map(_size, files)) < _BYTES_FOR_WORKERS:
+        results: Generator[Dump | None] = (None for _ in files)
+    else:
+        results = workers.confined_map(lambda file: quick.parse(_content(file)), files)
+    with contextlib.closing(results):
+        for file, dump in zip(files, results, strict=True):
+            try:
+                yield dump or careful.parse(_content(file))
+            except Unreadable as reason:
+                yield Unreadable(*reason.args)  # without the traceback, which holds the file's content
+
+
+def _size(file: Path) -> int:
+    try:
+        return os.path.getsize(file)
+    except OSError:
+        return 0
 
 
 def _rank_of(file: Path) -> int:

@@ -1,17 +1,20 @@
 """Load a pickle or JSON that nobody vouches for.
 
-`pickle` is not used: even with imports forbidden, ten bytes can make it allocate gigabytes, and a nested key
-can crash it. This knows only the opcodes for lists, dicts, strings and numbers, so it has no way to run code.
+Even with imports forbidden, ten bytes can make `pickle` allocate gigabytes, and a nested key can crash it. So `load`
+does without it, and knows only the opcodes for lists, dicts, strings and numbers: it has no way to run code.
 """
 
 from __future__ import annotations
 
+import io
 import json
 import pickle
+import re
 import struct
-from typing import Any
+from typing import Any, NoReturn
 
 MAX_VALUES = 4_000_000
+_JSON = re.compile(rb"[\xef\xbb\xbf \t\r\n]*\{")
 _CONSTANTS = {pickle.NONE[0]: None, pickle.NEWTRUE[0]: True, pickle.NEWFALSE[0]: False}
 _NUMBERS = {
     opcode[0]: struct.Struct(layout)
@@ -33,9 +36,29 @@ class Unreadable(Exception):
     """The message completes a sentence that starts with the file's name."""
 
 
+class _WithoutImports(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise Unreadable("holds more than plain data")
+
+
+def is_json(data: bytes) -> bool:
+    return _JSON.match(data) is not None
+
+
+def load_when_confined(data: bytes) -> Any:
+    """Ten times as fast as `load`, for a process that may crash, and whose memory and time are limited."""
+    try:
+        if is_json(data):
+            return json.loads(data)
+        # Without a file that has `peek`, pickle calls `read` for each opcode.
+        return _WithoutImports(io.BufferedReader(io.BytesIO(data), 1 << 17)).load()
+    except Exception:  # pickle raises whatever the data leads it to
+        raise Unreadable("is damaged or cut short") from None
+
+
 def load(data: bytes) -> Any:
     try:
-        if not data.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+        if not is_json(data):
             return _unpickle(data)
         if data.count(b",") + data.count(b"[") > MAX_VALUES:
             raise Unreadable(f"holds more than {MAX_VALUES:,} values")

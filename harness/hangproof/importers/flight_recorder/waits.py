@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Mapping
 
+from hangproof.judge.dump_waits import needs_every_member
 from hangproof.judge.proofs import matching
 from hangproof.model.history import Call, History, State, Wait
 
@@ -23,14 +24,18 @@ def infer_waits(history: History, timeouts: Mapping[Call, float]) -> list[Call]:
     Return the calls that a peer lacks but that were no obstacle, which shows that the peer's dump is older.
     """
     reached = {
-        group: min(next_seq.get(rank, 0) for rank in history.present(group))
+        group: min((next_seq.get(rank, 0) for rank in history.present(group)), default=0)
         for group, next_seq in history.next_seq.items()
     }
+
+    def lacks_a_peer(call: Call) -> bool:
+        if call.seq < reached.get(call.group, 0) or not call.is_collective:
+            return False
+        return call.group.backend == "gloo" or needs_every_member(call)  # NCCL buffers a small broadcast
+
     passed = []
     for log in history.ranks.values():
-        calls = list(
-            itertools.dropwhile(lambda c: not c.is_collective or c.seq < reached[c.group], log.calls)
-        )
+        calls = list(itertools.dropwhile(lambda call: not lacks_a_peer(call), log.calls))
         if not calls or calls[0].state != State.DONE:
             continue
         first, later = calls[0], calls[_buckets(list(log.calls), calls) :]
