@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import judging, launching, naming, overhead
+from benchmarks import dumps, judging, launching, naming, overhead
 
 BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "tests": launching.further_tests,
@@ -18,6 +18,7 @@ BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "paths": overhead.path_cost,
     "supervisor": overhead.supervisor_cost,
     "judge": judging.many_ranks,
+    "dumps": dumps.many_dumps,
     "culprits": naming.culprit_lines,
     "hunt": launching.hunt_rate,
     "long": overhead.long_job,
