@@ -104,6 +104,14 @@ def test_but_not_where_most_dumps_are_missing(tmp_path):
     assert verdict.summary.endswith("there is no record of ranks 1-3")
 
 
+def test_a_roots_own_line_is_no_divergence(tmp_path):
+    Job(3, 1, 1, faults={1: ("host", 12)}).write(tmp_path)
+    dump = pickle.loads((tmp_path / "trace_0").read_bytes())
+    dump["entries"][11]["frames"][0]["line"] = 50
+    (tmp_path / "trace_0").write_bytes(pickle.dumps(dump))
+    assert stored.explain([tmp_path]).verdict.culprit_ranks == [1]
+
+
 def test_a_root_whose_broadcast_was_buffered_still_waits(tmp_path):
     _, verdict = explain(Job(2, 1, 1, faults={1: ("host", 11)}), tmp_path)
     assert (verdict.outcome, verdict.culprit_ranks) == ("hang", [1])

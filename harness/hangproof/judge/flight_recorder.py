@@ -152,11 +152,12 @@ def _not_made(waits: Waits, late: tuple[int, ...], pending: Pending) -> Finding:
 
 
 def _took_other_lines(history: History, call: Call, late: int) -> bool:
-    """Whether the two ranks' earlier calls on the group came from different lines. Only stacks show that."""
+    """Whether the ranks' earlier calls came from different lines. Only the source tells that from a root's line."""
+    frame = call.site.user_frame
+    if frame is None or history.sources.text(frame.file, frame.line) is None:
+        return False
     ours, theirs = alignment.sequences(history, call.group, (call.rank, late))
-    return bool(call.site.user_frame) and any(
-        one.site.identity != other.site.identity for one, other in zip(ours, theirs, strict=False)
-    )
+    return any(one.site.identity != other.site.identity for one, other in zip(ours, theirs, strict=False))
 
 
 def _deadlock(history: History, calls: Sequence[Call], is_traced: bool) -> Finding:
