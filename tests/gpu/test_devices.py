@@ -164,24 +164,3 @@ def test_a_server_asks_a_child_whether_its_imports_started_cuda(monkeypatch, sta
     monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: started)
     assert preload._has_started_cuda() == started
-
-
-def test_torchs_counters_say_whether_any_call_has_finished(run_job):
-    # NCCL's and gloo's flight recorders write one format.
-    verdict = run_job("""
-        from hangproof.rank.record.accelerators import any_finished
-        def finished():
-            return any_finished(torch._C._distributed_c10d._dump_fr_trace_json(includeCollectives=False))
-        assert finished() is None
-        if rank == 0:
-            work = dist.all_reduce(x, async_op=True)
-            assert finished() is False
-            dist.send(torch.ones(1), 1)
-            work.wait()
-        else:
-            dist.recv(torch.ones(1), 0)
-            dist.all_reduce(x)
-        while not finished():
-            pass
-    """)
-    assert verdict.outcome == "pass", verdict.report

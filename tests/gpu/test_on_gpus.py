@@ -1,4 +1,4 @@
-"""What only a real GPU can show. Each test skips where there are too few."""
+"""The recorder and the plugin on CUDA tensors. These need GPUs, or tests/cuda_stand_in, and skip without."""
 
 import os
 import time
@@ -14,6 +14,7 @@ from hangproof.rank.record import accelerators
 from hangproof.rank.state import state
 
 SECONDS_OF_KERNEL = 40
+LONG_KERNEL = 4 * 10**9  # cycles: about 2 s
 
 
 def train(device, steps):
@@ -46,7 +47,7 @@ def test_recording_neither_synchronises_nor_keeps_a_tensor(dist_env):
     tensor = torch.ones(4, device=dist_env.device)
     dist.all_reduce(tensor)
     torch.cuda.synchronize()
-    torch.cuda._sleep(10**10)
+    torch.cuda._sleep(LONG_KERNEL)
     dist.all_reduce(tensor)
     assert not torch.cuda.current_stream().query()
     dist.barrier()
@@ -58,17 +59,20 @@ def test_recording_neither_synchronises_nor_keeps_a_tensor(dist_env):
 
 @pytest.mark.ranks([1, 2], backend="nccl")
 def test_the_device_answers_the_recorders_questions(dist_env):
-    cuda, names = accelerators.Cuda(), [None] * dist_env.world_size
+    cuda, names = accelerators.behind("nccl", "cuda"), [None] * dist_env.world_size
     dist.all_gather_object(names, cuda.identify(dist_env.device))
     assert len(set(names)) == dist_env.world_size and all(names)
-    torch.cuda._sleep(10**10)
+    torch.cuda._sleep(LONG_KERNEL)
     is_reached = cuda.mark(dist_env.device)
     assert not is_reached()
     torch.cuda.synchronize()
     assert is_reached()
-    while cuda.has_finished_a_call() is False:
-        pass
-    assert cuda.has_finished_a_call()
+    tensor = torch.ones(1, device=dist_env.device)
+    torch.cuda._sleep(LONG_KERNEL)
+    has_ended = cuda.follow(dist.all_reduce(tensor, async_op=True), dist_env.device)
+    assert not has_ended()
+    torch.cuda.synchronize()
+    assert has_ended()
 
 
 @pytest.mark.ranks([1, 2], backend="nccl")
@@ -94,6 +98,7 @@ def test_a_batched_ring(dist_env):
     assert theirs[0].item() == peer
 
 
+@pytest.mark.slow
 @pytest.mark.ranks([1, 2], backend="nccl", stall=SECONDS_OF_KERNEL / 2)
 def test_a_long_kernel_is_no_stall(dist_env):
     tensor = torch.ones(1, device=dist_env.device)
@@ -109,6 +114,7 @@ def test_two_ranks_on_one_gpu_are_named():
     dist.all_reduce(torch.ones(1, device="cuda"))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, backend="nccl", init=False, stall=600, expect="stalled-rank")
 def test_the_watchdog_is_a_symptom(dist_env):
     dist.init_process_group("nccl", timeout=timedelta(seconds=20), device_id=dist_env.device)

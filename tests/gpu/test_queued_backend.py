@@ -63,7 +63,7 @@ def test_a_mismatch_never_completes_and_raises_nothing(run_queued):
         dist.all_reduce(y)
         y[0].item()  # here
     """, stall=1, timeout=2)  # fmt: skip
-    assert verdict.outcome == "timeout", verdict.report  # and not a stall, as the hosts spin
+    assert "spun on one line" in verdict.summary, verdict.report
     assert verdict.sites[0].line in marked_lines(verdict.sites[0].file)
 
 

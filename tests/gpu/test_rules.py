@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hangproof.judge.diagnose import diagnose
-from hangproof.judge.proofs import stream_replay, wait_graph
+from hangproof.judge import attempts
+from hangproof.judge.diagnose import diagnose, is_provable
+from hangproof.judge.proofs import device_waits, stream_replay, wait_graph
 from hangproof.model.ending import Ending
 from hangproof.model.history import Placement, State
+from hangproof.model.operations import Raised
 from hangproof.report import causes, notes
 from histories import Player, block, enqueue, group_of, leave, new_history
 
@@ -75,6 +77,58 @@ def test_an_abort_is_the_watchdogs_only_if_its_time_fits(seconds, answered, caus
     found = aborted_after(seconds, answered)
     assert (found.cause, found.culprits) == (cause, culprits)
     assert any("watchdog" in notes.describe(note) for note in found.notes) == (cause != "killed")
+
+
+@pytest.mark.parametrize(
+    ("raised_after", "cause"), [(None, "stalled-rank"), (660, "stalled-rank"), (30, "exception")]
+)
+def test_a_rank_that_the_watchdog_lets_out_of_its_barrier_was_still_waiting(raised_after, cause):
+    history = new_history(2)
+    enqueue(history, 0, "barrier", PAIR, time=1000.0).state = State.DONE
+    leave(history, 0, code=-6)
+    history.ranks[0].aborted_at = 1661.0
+    if raised_after:
+        history.ranks[0].failure = Raised("ValueError", "the loss is NaN", (), time=1000.0 + raised_after)
+    found = diagnose(history, Ending("exited"))
+    assert (found.cause, found.culprits) == (cause, (1,) if cause == "stalled-rank" else (0,))
+
+
+def test_a_host_that_is_still_in_another_call_has_not_agreed():
+    history = new_history(2)
+    enqueue(history, 0, "gather", PAIR, line=3, peer=0, state=State.CALLED)
+    enqueue(history, 1, "all_reduce", PAIR, line=5)
+    assert not is_provable(history), "torch may yet reject the gather"
+    for ending in (STALL, Ending("proof")):
+        found = attempts.judge(history, ending).finding
+        assert {found.evidence.call.op, found.evidence.other_call.op} == {"gather", "all_reduce"}
+
+
+def test_a_backend_queues_if_torch_said_so_whatever_its_name():
+    history, group = new_history(2), group_of(0, 1, backend="xccl")._replace(is_on_device=True)
+    enqueue(history, 0, "all_reduce", group)
+    leave(history, 1)
+    assert is_provable(history)
+
+
+@pytest.mark.parametrize(
+    ("op", "peer", "runs_on"),
+    [("send", 1, True), ("broadcast", 0, True), ("reduce", 1, True), ("recv", 1, False), ("broadcast", 1, False),
+     ("all_reduce", -1, False)],
+)  # fmt: skip
+def test_only_a_rank_that_gives_data_may_run_on_without_its_peer(op, peer, runs_on):
+    history = new_history(2)
+    enqueue(history, 0, op, PAIR, peer=peer)
+    leave(history, 1)
+    assert is_provable(history)
+    assert device_waits.may_run_on(history) == runs_on
+
+
+def test_a_wait_is_behind_a_kernel_only_if_no_peer_is_lacking():
+    history = new_history(2)
+    block(history, enqueue(history, 0, "barrier", PAIR))
+    assert device_waits.ranks_behind_a_kernel(history) == set()
+    enqueue(history, 1, "barrier", PAIR)
+    assert device_waits.ranks_behind_a_kernel(history) == {0}
 
 
 def starting_on(*devices):

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from hangproof.frameworks import deepspeed, huggingface, lightning, pytorch
 from hangproof.frameworks.parts import Hidden
-from hangproof.frameworks.pytorch import is_lost_peer, is_shared_device, is_symptom
+from hangproof.frameworks.pytorch import is_lost_peer, is_shared_device, is_symptom, is_wrong_device
 from hangproof.model.frames import Frame, Stack, last_user_index
 
 if TYPE_CHECKING:  # a rank has no use for it
     from hangproof.model.history import CallSite
 
-__all__ = ["FRAMEWORKS", "Hidden", "is_lost_peer", "is_shared_device", "is_symptom"]
+__all__ = ["FRAMEWORKS", "Hidden", "is_lost_peer", "is_shared_device", "is_symptom", "is_wrong_device"]
 
 # Nearest to the user first.
 FRAMEWORKS = (lightning.FRAMEWORK, huggingface.FRAMEWORK, deepspeed.FRAMEWORK, pytorch.FRAMEWORK)

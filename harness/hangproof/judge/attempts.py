@@ -48,7 +48,8 @@ def judge(history: History, ending: Ending, backend: str | None = None, lost_a_n
     ending = next((log.ended_for for log in history.ranks.values() if log.ended_for), ending)
     history, ending = shutdown.state_before(history, ending, lost_a_node)
     # Nodes that could not see each other may have been in a provable hang when they were stopped.
-    if ending.reason in ("signal", "proof") and is_provable(history):
+    has_lasted = ending.reason == "proof"  # the supervisor has waited for a call to be rejected
+    if ending.reason in ("signal", "proof") and is_provable(history, with_entered_calls=has_lasted):
         proven = diagnose(history, Ending("proof"), backend)
         if ending.reason == "proof" or proven.outcome in (Outcome.HANG, Outcome.DESYNC):
             return Judged(history, proven)

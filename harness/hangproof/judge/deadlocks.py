@@ -16,7 +16,7 @@ from hangproof.model import causes
 from hangproof.model.ending import Ending
 from hangproof.model.findings import Finding
 from hangproof.model.history import Call, History, State
-from hangproof.model.operations import P2P_OPS, Group
+from hangproof.model.operations import P2P_OPS, SPLIT, Group
 from hangproof.model.verdict import Outcome
 
 
@@ -80,7 +80,7 @@ def _rival_group(history: History, pending: Mapping[int, Call]) -> tuple[Call, i
 def _most_telling_first(history: History, call: Call, peer: int) -> tuple[bool, bool, int, int]:
     """In a cycle, a call that the peer has gone past; or that of the smallest group, as others have no part in it."""
     was_passed = RankSet(history, (call.rank,), call.rank, call).has_gone_on_with(peer)
-    return (call.op != "new_group", not was_passed, len(call.group.members), call.rank)
+    return (call.op not in ("new_group", SPLIT), not was_passed, len(call.group.members), call.rank)
 
 
 def _has_left(history: History, rank: int, groups: set[Group]) -> bool:
@@ -113,8 +113,11 @@ def _diverged(
 
 
 def _unanswered_creation(history: History, call: Call, peer: int) -> Call | None:
-    """A group that connects in its first call can be created by some of its members alone."""
-    forming = call.group._replace(incarnation=0, backend="")
+    """The `new_group` that the peer lacks, where the wait is in its split, or in the group's first call."""
+    if call.op == SPLIT and call.site.label == "new_group":
+        earlier = reversed(history.ranks[call.rank].calls)
+        return next((own for own in earlier if own.op == "new_group" and own.number < call.number), None)
+    forming = call.group.without_backend()._replace(incarnation=0)
     created = history.calls_at(forming, call.group.incarnation - 1) if call.group.queues else {}
     own = created.get(call.rank)
     return own if own and own.op == "new_group" and peer not in created else None

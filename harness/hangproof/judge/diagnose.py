@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from hangproof import frameworks
-from hangproof.judge import deadlocks, failures, finished, nccl_startup, stalls, watchdog
+from hangproof.judge import batches, deadlocks, failures, finished, nccl_startup, stalls, watchdog
 from hangproof.judge.blame import divergence
 from hangproof.judge.blame.finding import finding_of
 from hangproof.judge.places import call_lines, current_lines, lines_outside_ranks, places_of
@@ -23,9 +23,11 @@ _MOST_LAST_WAITS = 4
 
 def diagnose(history: History, ending: Ending, backend: str | None = None) -> Finding:
     """Say how an attempt ended, and why. `backend` is the one that the job was asked to use."""
+    if ending.reason == "spinning":
+        return stalls.as_spinning(diagnose(history, ending._replace(reason="stall"), backend))
     found = (
         _interrupted(history, ending)
-        or _mismatched(history)
+        or _mismatched(history, ending)
         or _failed_or_stuck(history, ending)
         or finished.diagnose(history, backend)
     )
@@ -35,9 +37,13 @@ def diagnose(history: History, ending: Ending, backend: str | None = None) -> Fi
     return found
 
 
-def is_provable(history: History) -> bool:
+def is_provable(history: History, with_entered_calls: bool = False) -> bool:
     """Whether the calls alone show that the job is broken."""
-    return history.is_complete and bool(matching.mismatches(history) or wait_graph.endless_waits(history))
+    return history.is_complete and bool(
+        matching.mismatches(history)
+        or wait_graph.endless_waits(history)
+        or (with_entered_calls and matching.mismatch_in_entered_calls(history))
+    )
 
 
 def ledger_gaps(history: History) -> list[notes.LedgerGap]:
@@ -67,8 +73,12 @@ def _interrupted(history: History, ending: Ending) -> Finding | None:
     return Finding(Outcome.INTERRUPTED, causes.Signalled(None, ending.signal), certain=True, places=places)
 
 
-def _mismatched(history: History) -> Finding | None:
-    mismatch = next(iter(matching.mismatches(history)), None) if history.is_complete else None
+def _mismatched(history: History, ending: Ending) -> Finding | None:
+    if not history.is_complete:
+        return None
+    mismatch = next(iter(matching.mismatches(history)), None)
+    if mismatch is None and ending.reason in ("proof", "stall", "timeout"):
+        mismatch = matching.mismatch_in_entered_calls(history)
     if mismatch is None or _follows_a_failure(history, mismatch):
         return None
     exited = [rank for rank, log in history.ranks.items() if log.gone and not wait_graph.has_failed(log)]
@@ -92,6 +102,7 @@ def _follows_a_failure(history: History, mismatch: Mismatch) -> bool:
 def _failed_or_stuck(history: History, ending: Ending) -> Finding | None:
     """None if every rank exited normally."""
     overdue = watchdog.overdue_calls(history)
+    unconnected = batches.diagnose(history) if ending.reason == "stall" else None
     history = stream_replay.as_devices_see_it(watchdog.before_abort(history, overdue))
     if overdue:
         ending = Ending("stall", min(call.operation.timeout for call in overdue))
@@ -101,6 +112,7 @@ def _failed_or_stuck(history: History, ending: Ending) -> Finding | None:
         or failures.exited_on_signal(history)
         or failures.crash(history, own_fault=True)
         or failures.lost_node(history)
+        or unconnected
         or nccl_startup.first_collective(history, ending)
         or watchdog.unexplained(history, overdue)
         or _deadlocked(history, ending)

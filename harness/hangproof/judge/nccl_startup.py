@@ -18,8 +18,8 @@ def first_calls(history: History) -> dict[int, Call]:
     """For each rank that is connecting its default group, or is in its first collective, that call."""
     found = {}
     for rank, log in history.ranks.items():
-        waited = [wait.call for wait in log.waits.values() if wait.call.op == "init_process_group"]
-        connecting = next((call for call, _ in log.placements if call in waited), None)
+        inits = (call for call, _ in log.placements if call.op == "init_process_group")
+        connecting = next((call for call in inits if call.state == State.CALLED), None)
         if not log.gone and (call := connecting or log.starting):
             found[rank] = call
     return found
@@ -55,11 +55,16 @@ def shared_device(history: History, ending: Ending) -> Finding | None:
     refused = {
         log.rank: log.failure for log in logs if log.failure and frameworks.is_shared_device(log.failure)
     }
+    # A group that has picked each rank's GPU itself refuses the tensor instead, and only where they differ.
+    strays = {
+        log.rank: log.failure for log in logs if log.failure and frameworks.is_wrong_device(log.failure)
+    }
     users: dict[object, dict[int, Call]] = {}
     for call, device in (placement for log in logs for placement in log.placements):
-        if device and call.state in (State.CALLED, State.FAILED):
+        if device and (strays or call.state in (State.CALLED, State.FAILED)):
             users.setdefault((call.group, device), {})[call.rank] = call
     sharing = {rank: call for calls in users.values() if len(calls) > 1 for rank, call in calls.items()}
+    refused |= {rank: raised for rank, raised in strays.items() if rank in sharing}
     hung = ending.reason == "stall" and not any(
         wait_graph.missing_ranks(history, c) for c in sharing.values()
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hangproof import frameworks
 from hangproof.judge.blocked_on import blocker_at
@@ -34,6 +35,14 @@ def diagnose(history: History, ending: Ending) -> Finding:
     if history.absent:
         evidence = causes.UnrecordedRanks(history.absent_nodes, waiters, ending.seconds)
     return Finding(Outcome.HANG, evidence, certain=False, places=places_of(call_lines(pending.values())))
+
+
+def as_spinning(found: Finding) -> Finding:
+    """The finding for a stall, where the ranks were seen to be waiting for their devices."""
+    evidence = found.evidence
+    if isinstance(evidence, causes.HeldUp):
+        return replace(found, evidence=replace(evidence, is_spinning=True))
+    return found
 
 
 def timed_out(history: History, ending: Ending) -> Finding:

@@ -38,15 +38,17 @@ def _value(entry: dict[str, Any]) -> tuple[str, Any]:
         stack, origin = decode_stack(entry["stack"]), decode_stack(entry["origin"])
         return kind, Raised(_text(entry["type"]), _text(entry["message"]), stack, origin)
     if kind == "operation":
-        name, members, incarnation, backend = entry["group"]
+        name, members, incarnation, backend, *is_on_device = entry["group"]
+        group = Group(str(name), tuple(map(int, members)), int(incarnation), str(backend), any(is_on_device))
         return kind, Operation(
             _text(entry["op"]),
-            _one_copy(Group(str(name), tuple(map(int, members)), int(incarnation), str(backend))),
+            _one_copy(group),
             _text(entry["dtype"]),
             int(entry["itemsize"]),
             _text(entry["reduce_op"]),
             int(entry["peer"]),
             float(entry.get("timeout", 0)),
+            bool(entry.get("is_batched")),
         )
     return kind, entry
 

@@ -144,6 +144,24 @@ class QueuedBehindP2P:
     p2p: Call
 
 
+@dataclass(frozen=True)
+class MixedBatch:
+    """One end of a message is in a batch, and the other is not."""
+
+    cause = Cause.UNMATCHED_MESSAGE
+    batched: Call
+    plain: Call
+
+
+@dataclass(frozen=True)
+class FirstBatch:
+    """A batch is the first call on its group, and so needs these members too."""
+
+    cause = Cause.UNMATCHED_MESSAGE
+    call: Call
+    lacking: Ranks
+
+
 # Ranks that stand still. `seconds` is the limit that ran out.
 
 HoldUpCause = Literal[Cause.STALLED_RANK, Cause.STORE_WAIT, Cause.BLOCKED_EXIT]
@@ -166,6 +184,7 @@ class HeldUp:
     seconds: float | None  # None if a peer gave up before the stall limit
     waiters: Waiters | None
     blocker: Blocker | None = None
+    is_spinning: bool = False  # as a host does while it waits for its device
 
 
 @dataclass(frozen=True)
@@ -402,6 +421,7 @@ class Passed:
 
 Evidence = (
     Diverged | OversizedSend | UnansweredP2P | P2PCycle | DroppedHandle | QueuedBehindP2P
+    | MixedBatch | FirstBatch
     | HeldUp | HeldUpByException | CommandStalled | CollectiveStalled | FirstCollectiveStalled
     | WatchdogTimeout | RendezvousStalled | TimeLimit | KeptWaiting
     | NodeLost | UncaughtException | Killed | ExitedWithStatus | Signalled | SharedDevice

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-# The least telling first. "waiting", a long wait beside a rank that works, is reported but ends nothing.
-Reason = Literal["unknown", "exited", "signal", "waiting", "timeout", "stall", "proof"]
+# The least telling first. Two are reported but end nothing: "waiting", a long wait beside a rank that works, and
+# "spinning", a stall that may be only a long kernel.
+Reason = Literal["unknown", "exited", "signal", "waiting", "timeout", "spinning", "stall", "proof"]
 
 
 class Ending(NamedTuple):

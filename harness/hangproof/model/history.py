@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from hangproof.model.ending import Ending
@@ -22,6 +23,7 @@ from hangproof.model.source import Sources
 KEPT_CALLS = 5000
 _KEPT_VISITS = 1000
 _KEPT_PASSES = 4
+_THREADS_IN_CALLS = 8
 LONG_TIMEOUT = 60.0  # a job may rely on a shorter one, and catch it
 
 Difference = Literal["operation", "root", "dtype", "size", "reduce op"]  # what stops two calls from matching
@@ -186,6 +188,7 @@ class RankLog:
     loaders: int = 0
     formed: set[str] = field(default_factory=set)  # backends of the groups that it joined
     used: set[str] = field(default_factory=set)  # backends that it made calls on
+    has_queued: bool = False  # one of those queues its calls
     failure: Raised | None = None  # what ended the user's code, SystemExit included
     chose_to_exit: bool = False  # that was a plain `sys.exit`, outside any signal handler
     exiting: bool = False
@@ -250,7 +253,13 @@ class RankLog:
         return check.active if check and check.records >= self.moved_at else None
 
     def has_aborted(self, group: Group) -> bool:
-        return bool(self.aborted) and group._replace(backend="") in self.aborted
+        return bool(self.aborted) and group.without_backend() in self.aborted
+
+    @property
+    def entered_calls(self) -> list[Call]:
+        """The queued calls that its host has not come back from. Each is the latest of its thread."""
+        latest = islice(reversed(self.calls), _THREADS_IN_CALLS if self.has_queued and not self.gone else 0)
+        return [call for call in latest if call.state == State.CALLED and call.group.queues]
 
     @property
     def running(self) -> bool:
@@ -322,6 +331,7 @@ class History:
     def adder(self, rank: int, operation: Operation) -> Callable[[Call], None]:
         """`add`, for many calls of one operation. It is good until anything else changes the history."""
         log, op = self.ranks[rank], operation.op
+        log.has_queued |= operation.group.queues
         append, counts = log.calls.append, op not in FORMING_OPS and op != STORE_WAIT
 
         def add_other(call: Call) -> None:
@@ -362,7 +372,7 @@ class History:
             self.open_p2p[_route(call)].remove(call)
 
     def is_aborted(self, group: Group) -> bool:
-        return bool(self.aborted) and group._replace(backend="") in self.aborted
+        return bool(self.aborted) and group.without_backend() in self.aborted
 
     def calls_at(self, group: Group, seq: int) -> dict[int, Call]:
         return self.paired.get(group, {}).get(seq) or self.early.get(group, {}).get(seq, {})

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from hangproof.model.frames import Stack
 
 P2P_OPS = frozenset({"send", "recv"})
-FORMING_OPS = frozenset({"init_process_group", "new_group"})
+SPLIT = "split_group"  # of a communicator. Every rank of the parent group takes part
+FORMING_OPS = frozenset({"init_process_group", "new_group", SPLIT})
 STORE_WAIT = "store.wait"
 UNKNOWN = -1
 TEST_BACKEND = "queued"  # NCCL's timing on CPU
-# Their calls return once they are queued on a device, and the host blocks later, somewhere else.
+# Known to queue their calls, where a record has only the name: a dump, or a ledger of the first release.
 QUEUEING_BACKENDS = frozenset({"nccl", TEST_BACKEND})
 _COLLECTIVE_WORDS = "reduce gather scatter broadcast all_to_all barrier send recv wait_for_everyone".split()
 
@@ -23,14 +24,18 @@ class Group(NamedTuple):
     members: tuple[int, ...]  # empty where they cannot be told; such a group is not judged
     incarnation: int  # names repeat after a new init_process_group
     backend: str  # one process group can have two; empty for the call that forms the group
+    is_on_device: bool = False  # torch says that its backend works only on an accelerator
 
     def __hash__(self) -> int:
         return hash((self[0], self[1][:2], self[2], self[3]))  # not over thousands of members
 
     @property
     def queues(self) -> bool:
-        """Whether its calls return as soon as they are queued on a device."""
-        return self.backend in QUEUEING_BACKENDS
+        """Whether its calls return as soon as they are queued on a device. The host blocks later, elsewhere."""
+        return self.is_on_device or self.backend in QUEUEING_BACKENDS
+
+    def without_backend(self) -> Group:
+        return Group(self.name, self.members, self.incarnation, "")
 
 
 class Operation(NamedTuple):
@@ -43,6 +48,7 @@ class Operation(NamedTuple):
     reduce_op: str = ""
     peer: int = UNKNOWN  # the root, or the other end of a send or a recv
     timeout: float = 0.0  # of a queued call: seconds until torch's watchdog ends the rank
+    is_batched: bool = False  # of a queued send or recv: it is part of a `batch_isend_irecv`
 
     @property
     def is_collective(self) -> bool:

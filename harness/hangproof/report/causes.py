@@ -63,10 +63,24 @@ def describe(found: causes.Evidence) -> Words:
                 f"the {name_call(call)} of rank {call.rank} is queued behind its unanswered {name_call(p2p)}",
                 "answer the message before the collective, or give messages a group of their own.",
             )
+        case causes.MixedBatch(batched, plain):
+            return Words(
+                f"the {name_call(batched)} of rank {batched.rank} is in a batch, "
+                f"but the {name_call(plain)} of rank {plain.rank} is not",
+                "use batch_isend_irecv at both ends of a message, or at neither.",
+                "A batch goes through the group's communicator, and a plain call through one for the pair.",
+            )
+        case causes.FirstBatch(call, lacking):
+            return Words(
+                f"the batched {name_call(call)} of rank {call.rank} is the first call on its group, "
+                f"and {name_ranks(lacking)} took no part",
+                "call a collective such as barrier on the group first, or pass device_id to init_process_group.",
+                "A group connects in its first collective or batch, and that needs every member.",
+            )
 
         case causes.HeldUp():
-            summary, fix, _ = _held_up(found)
-            return Words(summary + _meanwhile(found.waiters), fix)
+            summary, fix, why = _held_up(found)
+            return Words(summary + _meanwhile(found.waiters), fix, why)
         case causes.HeldUpByException(rank, raised, ended_a_thread, waiters):
             what = f"raised {name_exception(raised)}, and is held up on its way out"
             if ended_a_thread:
@@ -84,7 +98,7 @@ def describe(found: causes.Evidence) -> Words:
                 "check the network and the devices; if the call is only slow, raise --stall.",
             )
         case causes.FirstCollectiveStalled(cause, (ranks, call), seconds):
-            backend = "NCCL" if call.group.backend == "nccl" else call.group.backend
+            backend = "NCCL" if call.group.backend.startswith("nccl") else call.group.backend
             which = f"the first {backend} collective" if backend else "where the backend connects"
             how = "had not finished at the limit of" if cause == Cause.TIME_LIMIT else "did not finish in"
             return Words(
@@ -224,6 +238,13 @@ def describe(found: causes.Evidence) -> Words:
 def _held_up(found: causes.HeldUp) -> Words:
     ranks, how_long = name_ranks(found.ranks), "" if found.seconds is None else f" for {found.seconds:g} s"
     match found.cause:
+        case Cause.STALLED_RANK if found.is_spinning:
+            return Words(
+                f"{ranks} spun on one line{how_long}",
+                "look at what was queued on the GPU before that line. If it is only slow, raise --stall.",
+                "A host spins while it waits for its GPU. That may be in a long kernel, in a collective that "
+                "cannot finish, or in communication that does not go through torch.distributed.",
+            )
         case Cause.STALLED_RANK:
             fix = _UNBLOCK[found.blocker] if found.blocker else "see what that line waits for."
             if not how_long:

@@ -6,7 +6,7 @@ from hangproof import frameworks
 from hangproof.model.causes import Cause, Diverged
 from hangproof.model.decisions import Decision
 from hangproof.model.history import Call, Difference
-from hangproof.model.operations import FORMING_OPS
+from hangproof.model.operations import FORMING_OPS, SPLIT
 from hangproof.model.wording import count_of, name_ranks, with_article
 from hangproof.report.phrases import Words, moment, name_call, name_exception
 
@@ -114,6 +114,11 @@ def _by_cause(found: Diverged) -> Words:
             return Words(
                 f"two threads share a group: the {what} of {callers} met a background {theirs} of {others}",
                 "give the background thread a process group of its own (dist.new_group).",
+            )
+        case Cause.GROUP_MISMATCH if call.op == SPLIT:
+            return Words(
+                f"{others} did not take part in the {call.site.label or SPLIT} of {callers}",
+                "split a group on all of its ranks, members of the new group or not, in the same order.",
             )
         case Cause.GROUP_MISMATCH:
             return Words(

@@ -37,6 +37,7 @@ class Work(NamedTuple):
     is_heavy: bool = False  # some of them, pollers too, have computed or moved data
     has_io: bool = False  # some of them have read or written anything
     pollers: frozenset[int] = frozenset()  # by their numbers in the ledger
+    moves_data: bool = False  # more than a log's lines
 
 
 class _Reading(NamedTuple):
@@ -106,7 +107,10 @@ class ActivityMeter:
         if not by_helpers and not is_main_asleep:
             by_helpers = _are_others_at_work(pid, threads, pollers, used)
         numbers = frozenset(thread.number for thread in pollers)
-        return Work(by_main_thread, by_helpers, used.is_heavy(used.total), used.total.has_io, numbers)
+        total = used.total
+        return Work(
+            by_main_thread, by_helpers, used.is_heavy(total), total.has_io, numbers, used.is_data(total)
+        )
 
 
 class _Interval:
@@ -132,9 +136,11 @@ class _Interval:
 
     def is_heavy(self, usage: Usage, share: float = _BUSY_SHARE) -> bool:
         """Whether that is real computing, or data."""
+        return self.is_busy(usage.cpu + usage.children_cpu, share) or self.is_data(usage)
+
+    def is_data(self, usage: Usage) -> bool:
         return (
-            self.is_busy(usage.cpu + usage.children_cpu, share)
-            or usage.written >= _DATA_PER_WRITE * max(usage.writes, 1)
+            usage.written >= _DATA_PER_WRITE * max(usage.writes, 1)
             or usage.read + usage.written > _DATA_PER_SECOND * self._seconds
         )
 

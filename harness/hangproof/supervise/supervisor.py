@@ -10,18 +10,26 @@ import math
 import signal
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from hangproof.judge import failures
 from hangproof.judge.diagnose import is_provable
-from hangproof.judge.proofs import wait_graph
+from hangproof.judge.proofs import device_waits, wait_graph
 from hangproof.launch.launcher import Launcher
-from hangproof.model.ending import Ending
+from hangproof.model.ending import Ending, Reason
 from hangproof.model.job import DEFAULT_STALL, Job
 from hangproof.model.notes import LeftRunning, LeftToRestart, Note
 from hangproof.runs.attempt import Attempt
 from hangproof.supervise.monitor import Monitor
-from hangproof.supervise.timers import ProofTimer, Since, StallTimer, Stopwatch, WaitTimer, poll_seconds
+from hangproof.supervise.timers import (
+    ProofTimer,
+    Since,
+    SpinTimer,
+    StallTimer,
+    Stopwatch,
+    WaitTimer,
+    poll_seconds,
+)
 
 # How long to wait, in seconds. After one of our ranks has crashed:
 _FOR_OTHER_FAILURES = 1.0  # ranks that are about to fail in the same way
@@ -36,6 +44,7 @@ _FOR_HANDLERS = 5.0  # such as one that saves a checkpoint
 _FOR_IDLE_HANDLERS = 30.0  # of a command, without progress: as long as torchrun gives its workers
 _FOR_BLOCKED_RANKS = 0.5
 
+_REASONS = get_args(Reason)  # the least telling first
 Report = Callable[[Ending, Note], None]  # the note says what becomes of the job
 
 
@@ -61,6 +70,7 @@ class Supervisor:
         self._proofs: weakref.WeakKeyDictionary[Attempt, ProofTimer] = weakref.WeakKeyDictionary()
         limit = job.limits.stall or DEFAULT_STALL
         self._stall = StallTimer(limit, monitor.work, monitor.sample_stacks, monitor.is_paused)
+        self._spin = SpinTimer(limit, monitor.sample_stacks)
         self._waits, self._grace = WaitTimer(limit), min(job.grace, limit)
         self._reported: _Reported | None = None
         self._since_crash, self._since_ignored, self._since_exit = Since(), Since(), Since()
@@ -133,33 +143,42 @@ class Supervisor:
                     self._report(report, found, age, LeftRunning())
             elif found and self._is_news(found):
                 will_end = found.reason == "proof" and not job.report_only
-                self._report(report, found, age, LeftRunning(self._grace if will_end else 0.0))
+                self._report(report, found, age, LeftRunning(self._grace_now() if will_end else 0.0))
             elif self._has_waited_long(age) and not self._standing():
                 self._report(report, Ending("waiting", stall.limit), age, LeftRunning())
         return (self._standing() or Ending("signal"))._replace(signal=self._signals[0])
 
     def _find(self, now: float) -> Ending | None:
         found = self._proven(now) or self._exited(now)
-        has_stalled = self._has_stalled(now)
+        history, limit = self._monitor.history, self._stall.limit
+        has_stalled = self._has_stalled(now) and not device_waits.ranks_behind_a_kernel(history)
+        has_spun = self._spin.has_spun(history, self._stall.latest_work, now)
         self._forget_outdated_report(found)
-        return found or (Ending("stall", self._stall.limit) if has_stalled else None)
+        if found or has_stalled:
+            return found or Ending("stall", limit)
+        return Ending("spinning", limit) if has_spun else None
 
     def _ends_the_job(self, found: Ending, age: float) -> bool:
         job = self._job
-        if found.reason == "exited" or job.report_only:
+        if found.reason in ("exited", "spinning") or job.report_only:
             return found.reason == "exited"
         if found.reason == "stall":
             return job.limits.stall is not None
-        if not self._grace or any(log.died for log in self._monitor.history.ranks.values()):
+        grace = self._grace_now()
+        if not grace or any(log.died for log in self._monitor.history.ranks.values()):
             return True
         # A wrong proof would cost a long job, and a right one may leave a rank writing its checkpoint.
         since_report = age - self._reported.age if self._reported and not self._is_news(found) else 0.0
-        return min(since_report, self._stall.idle) >= self._grace
+        return min(since_report, self._stall.idle) >= grace
+
+    def _grace_now(self) -> float:
+        """For how long a proof waits, in which nothing moves. A rank that may not be stuck gets as long as any."""
+        return self._stall.limit if device_waits.may_run_on(self._monitor.history) else self._grace
 
     def _report(self, report: Report, found: Ending, age: float, note: Note) -> None:
         monitor = self._monitor
-        if found.reason in ("proof", "stall"):
-            self._reported = _Reported(found, monitor.current, age, self._stall.moved_at)
+        if found.reason in ("proof", "stall", "spinning"):
+            self._reported = _Reported(found, monitor.current, age, self._moved_at(found))
         self._waits.dismiss()
         monitor.take_stacks(children=found.reason != "proof")
         monitor.wait_for_peers(_FOR_PEERS, to_end=False)
@@ -171,11 +190,15 @@ class Supervisor:
 
     def _is_news(self, found: Ending) -> bool:
         standing = self._standing()
-        return standing is None or (found.reason == "proof" and standing.reason != "proof")
+        return standing is None or _REASONS.index(found.reason) > _REASONS.index(standing.reason)
+
+    def _moved_at(self, found: Ending) -> float:
+        """When the job last got anywhere. Spinning takes CPU time, which is progress to the stall timer."""
+        return self._spin.moved_at if found.reason == "spinning" else self._stall.moved_at
 
     def _forget_outdated_report(self, found: Ending | None) -> None:
         if reported := self._reported:
-            has_moved = self._stall.moved_at != reported.moved_at
+            has_moved = self._moved_at(reported.ending) != reported.moved_at
             is_still_proven = reported.ending.reason == "proof" and found is not None
             if self._monitor.current is not reported.attempt or (has_moved and not is_still_proven):
                 self._reported = None
@@ -195,9 +218,8 @@ class Supervisor:
         attempt = None if self._job.report_only else self._monitor.current
         folders = {member.folder for member in attempt.members.values()} if attempt else set()
         endings = (state.ending for name, state in self._monitor.peers.states.items() if name in folders)
-        return next(
-            (e for e in endings if e and e.reason in ("proof", "stall", "timeout") and not e.signal), None
-        )
+        reasons = ("proof", "stall", "spinning", "timeout")
+        return next((e for e in endings if e and e.reason in reasons and not e.signal), None)
 
     def _proven(self, now: float) -> Ending | None:
         for attempt in self._monitor.attempts:

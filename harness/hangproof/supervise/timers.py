@@ -6,15 +6,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 
-from hangproof.judge import nccl_startup
-from hangproof.judge.proofs import matching, stream_replay, wait_graph
-from hangproof.model.history import Call, History, Wait
+from hangproof.judge import batches, nccl_startup
+from hangproof.judge.proofs import device_waits, matching, stream_replay, wait_graph
+from hangproof.model.history import Call, History, State, Wait
 from hangproof.supervise.activity import Work
 
 # A proof needs no waiting, but the blame is better once every rank has shown what it does.
 _FOR_LATE_RANKS = 0.6
 # Calls that differ only in their arguments lead to an abort, a hang or nothing. See which.
 _FOR_THE_SYMPTOM = 0.2
+# A host that is still inside a call may be about to have it rejected.
+_FOR_A_REJECTION = 0.6
 # A rank's ledger may show a wait that has just ended.
 _FOR_A_STALE_WAIT = 0.1
 # gloo raises when a peer has gone, and the job may catch that and go on.
@@ -58,7 +60,7 @@ class ProofTimer:
     """Holds a proof back for a moment, in which the ranks may show more."""
 
     def __init__(self) -> None:
-        self._since_mismatch, self._since_wait = Since(), Since()
+        self._since_mismatch, self._since_entered, self._since_wait = Since(), Since(), Since()
         self._checked_at = -math.inf
 
     def is_proven(self, history: History, now: float, check_threads: Callable[[set[int]], None]) -> bool:
@@ -71,6 +73,9 @@ class ProofTimer:
             if any(not history.ranks[rank].gone for rank in history.yet_to_call(mismatch.one)):
                 return seconds >= _FOR_LATE_RANKS
             return matching.leads_to_deadlock(history, mismatch) or seconds >= _FOR_THE_SYMPTOM
+        entered = matching.mismatch_in_entered_calls(history)
+        if self._since_entered(entered, now) >= _FOR_A_REJECTION and entered and _has_connected(entered):
+            return True
         suspects = wait_graph.endless_waits(history, but_for_threads=True)
         seconds = self._since_wait(suspects[0].call if suspects else None, now)
         if not suspects or seconds < _patience(history):
@@ -86,6 +91,11 @@ class ProofTimer:
         return not {wait.call for wait in suspects}.isdisjoint(
             w.call for w in wait_graph.endless_waits(history)
         )
+
+
+def _has_connected(mismatch: matching.Mismatch) -> bool:
+    """A group may take long to connect in its first call, and torch checks some arguments only after that."""
+    return mismatch.one.seq > 0 or any(call.state != State.CALLED for call in (mismatch.one, mismatch.other))
 
 
 def _patience(history: History) -> float:
@@ -137,6 +147,7 @@ class StallTimer:
         self.work = 0  # how often the ranks were found working with nothing new in their ledgers
         self.moved_at = 0.0
         self.idle = 0.0  # the seconds without progress, as of the last look at the processes
+        self.latest_work: Mapping[int, Work] | None = None  # at that look, unless a ledger has grown since
         self._work, self._sample_stacks, self._is_paused = work, sample_stacks, is_paused
         self._interval = min(limit / 4, _LONGEST_GAP)  # between those looks
         self._quiet = 0.0  # the same, up to now
@@ -152,7 +163,7 @@ class StallTimer:
         self._now = now
         progress = (elsewhere, *((log.advances, log.gone) for log in history.ranks.values()))
         if progress != self._progress or any(log.paused and not log.gone for log in history.ranks.values()):
-            self._progress, self._stacks = progress, None
+            self._progress, self._stacks, self.latest_work = progress, None, None
             self.idle, self._quiet, self._looked_at, self.moved_at = 0.0, 0.0, now, now
         elif now - self._looked_at >= self._interval:
             self._looked_at = now
@@ -163,10 +174,17 @@ class StallTimer:
         return False
 
     def _is_working(self, history: History) -> bool:
-        work, history = self._work(), stream_replay.as_devices_see_it(history)
+        self.latest_work = work = self._work()
+        hosts, history = history.ranks, stream_replay.as_devices_see_it(history)
         waits = wait_graph.waits_for_peers(history)
         if self._have_other_threads_called(history, work, is_anyone_waiting=bool(waits)):
             return True
+        # A rank whose call was buffered has gone on, to write a checkpoint for instance.
+        givers = {wait.call.rank for wait in waits if device_waits.may_be_buffered(wait.call)}
+        for rank, done in work.items():
+            is_working = done.moves_data or (done.by_helpers and not done.by_main_thread)
+            if rank in givers and not hosts[rank].waits and is_working:
+                return True
         # A rank that waits for a peer gets no further by what its other threads do, unless they are to end the wait.
         spinning = _may_spin(history, waits)
         blocked = spinning | {wait.call.rank for wait in waits if wait.call.thread == 0}
@@ -198,10 +216,47 @@ class StallTimer:
         )
 
 
+class SpinTimer:
+    """Finds hosts that have waited for their GPUs for the whole limit, with no call known to be at fault.
+
+    A long kernel looks just the same, so this is worth a report and no more.
+    """
+
+    def __init__(self, limit: float, sample_main_stacks: Callable[[set[int]], Hashable]) -> None:
+        self.moved_at = 0.0
+        self._limit, self._sample_main_stacks = limit, sample_main_stacks
+        self._work: Mapping[int, Work] | None = None
+        self._stacks: Hashable = None
+
+    def has_spun(self, history: History, work: Mapping[int, Work] | None, now: float) -> bool:
+        """`work` is from the stall timer's latest look. None if a ledger has grown since."""
+        if work is not None and work is self._work:
+            return False
+        self._work = work
+        is_waiting = work is not None and _is_waiting_for_devices(history, work)
+        stacks = self._sample_main_stacks(set(history.ranks)) if is_waiting else None
+        if stacks is None or (self._stacks is not None and stacks != self._stacks):
+            self.moved_at = now
+        self._stacks = stacks
+        return now - self.moved_at >= self._limit
+
+
+def _is_waiting_for_devices(history: History, work: Mapping[int, Work]) -> bool:
+    if device_waits.ranks_behind_a_kernel(history):
+        return True
+    on_gpus = [work[rank] for rank, log in history.ranks.items() if log.placements and rank in work]
+    spins = any(done.by_main_thread and not done.moves_data for done in on_gpus)
+    return spins and not wait_graph.waits_for_peers(stream_replay.as_devices_see_it(history))
+
+
 def _may_spin(history: History, waits: list[Wait]) -> set[int]:
     """The ranks whose hosts may be waiting for NCCL, which takes a whole core."""
     awaited = {rank for wait in waits for rank in wait_graph.missing_ranks(history, wait.call)}
-    return nccl_startup.first_calls(history).keys() | {
+    connecting = {
+        *nccl_startup.first_calls(history),
+        *(call.rank for call in batches.entered_messages(history)),
+    }
+    return connecting | {
         rank
         for rank, call in wait_graph.pending_calls(history).items()
         if call.group.queues

@@ -10,6 +10,9 @@ from hangproof.model.operations import Raised
 _DDP = r"torch/nn/parallel/distributed\.py:"
 _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
 _SHARED_DEVICE = re.compile(r"Duplicate GPU detected|Multiple Ranks are using the same GPU")
+_WRONG_DEVICE = re.compile(
+    r"Expected tensor on \w+:\d+ but found tensor on|Tensor found on device \S+ but backend"
+)
 _TIMED_OUT = re.compile(
     r"Timed out waiting|Operation timed out|failed to pass monitoredBarrier|wait timeout after|"
     r"Watchdog caught collective operation timeout|Rank \d+ successfully reached monitoredBarrier|"
@@ -92,6 +95,11 @@ def is_lost_peer(raised: Raised) -> bool:
 
 def is_shared_device(raised: Raised) -> bool:
     return bool(_SHARED_DEVICE.search(raised.message))
+
+
+def is_wrong_device(raised: Raised) -> bool:
+    """Whether a group that is bound to one device refused a tensor on another."""
+    return bool(_WRONG_DEVICE.search(raised.message))
 
 
 def is_symptom(raised: Raised) -> bool:

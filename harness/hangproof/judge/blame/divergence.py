@@ -10,6 +10,7 @@ from hangproof.judge.blame import alignment, forks, likely_fork, modules, rules,
 from hangproof.judge.blame.rank_set import Blame, Fork, RankSet
 from hangproof.judge.proofs.matching import difference
 from hangproof.model.history import Call, History, Position
+from hangproof.model.operations import SPLIT
 from hangproof.model.verdict import Cause
 
 
@@ -31,6 +32,8 @@ def trace(history: History, call: Call, peer: int, instead: Mapping[int, Call | 
         a, b, stop = [call], list(filter(None, [history.calls_at(call.group, call.seq).get(peer)])), 0
     at = alignment.first_divergence(history.sources, a, b, stop)
     found = _blame_at(history, a, b, at, peer, instead)
+    if call.op == SPLIT and found.blame.cause == Cause.EXTRA_COLLECTIVE:
+        return found._replace(blame=replace(found.blame, cause=Cause.GROUP_MISMATCH))
     if not found.blame.swallowed and (sets := modules.first_difference(history, call, peer)):
         return found._replace(blame=rules.assign(*sets))
     if _may_follow_a_skip(found.blame) and (skip := forks.first_skip(history, a, b, at)) is not None:

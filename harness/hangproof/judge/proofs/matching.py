@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from hangproof.model.history import Call, Difference, History, MatchedPrefix, State
 from hangproof.model.operations import UNKNOWN, Group
 
 _BYTE_TYPES = ("uint8", "int8")
+_SUMS = {"SUM", "PREMUL_SUM"}  # each rank scales only its own input
 
 
 class Mismatch(NamedTuple):
@@ -26,6 +27,16 @@ def mismatches(history: History) -> list[Mismatch]:
     """The first mismatch of each group, oldest first."""
     found = (scan(history, group)[1] for group in history.paired)
     return sorted(filter(None, found), key=lambda mismatch: mismatch.one.time)
+
+
+def mismatch_in_entered_calls(history: History) -> Mismatch | None:
+    """A mismatch that keeps a host inside its call: NCCL connects there, at the first use of each algorithm.
+
+    It counts only once the call has lasted, as until then torch may yet reject it.
+    """
+    entered = [call for log in history.ranks.values() for call in log.entered_calls if call.is_collective]
+    places = dict.fromkeys((call.group, call.seq) for call in entered)
+    return next(filter(None, (_among(history.calls_at(*place)) for place in places)), None)
 
 
 def leads_to_deadlock(history: History, mismatch: Mismatch) -> bool:
@@ -60,7 +71,12 @@ def scan(history: History, group: Group) -> tuple[MatchedPrefix, Mismatch | None
 
 def mismatch_at(history: History, group: Group, seq: int) -> Mismatch | None:
     """Two calls with this sequence number that cannot match; if there is a choice, two that block."""
-    calls = [call for _, call in sorted(history.calls_at(group, seq).items()) if _is_settled(history, call)]
+    made = history.calls_at(group, seq)
+    return _among({rank: call for rank, call in made.items() if _is_settled(history, call)})
+
+
+def _among(by_rank: Mapping[int, Call]) -> Mismatch | None:
+    calls = [call for _, call in sorted(by_rank.items())]
     sized = max(calls, key=lambda call: call.count != UNKNOWN, default=None)
     found = [Mismatch(sized, call, what) for call in calls if sized and (what := difference(sized, call))]
     return max(found, key=lambda mismatch: mismatch.blocks, default=None)
@@ -81,7 +97,8 @@ def difference(one: Call, other: Call) -> Difference | None:
             return "dtype"
     if UNKNOWN not in (one.count, other.count) and one.count * a.itemsize != other.count * b.itemsize:
         return "size"
-    return "reduce op" if a.reduce_op and b.reduce_op and a.reduce_op != b.reduce_op else None
+    reduce_ops = {a.reduce_op, b.reduce_op} - {""}
+    return "reduce op" if len(reduce_ops) > 1 and reduce_ops != _SUMS else None
 
 
 def _is_settled(history: History, call: Call) -> bool:

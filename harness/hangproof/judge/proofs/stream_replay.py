@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from hangproof.judge.proofs import wait_graph
 from hangproof.model.history import LONG_TIMEOUT, Call, History, RankLog, State, Wait
-from hangproof.model.operations import QUEUEING_BACKENDS
 
 
 def as_devices_see_it(history: History) -> History:
@@ -64,7 +63,7 @@ def _stuck_calls(history: History) -> dict[int, Call]:
 
 def _queue_of(log: RankLog) -> deque[Call]:
     """The calls that the rank's device has to get past, in order."""
-    if log.gone or log.used.isdisjoint(QUEUEING_BACKENDS):
+    if log.gone or not log.has_queued:
         return deque()
     calls = [call for call in log.calls if call.group.queues]
     # A barrier returns only once the device has got that far.

@@ -28,8 +28,8 @@ synchronize = DEVICE.drain
 def install(eager: bool = False) -> None:
     """With `eager`, groups connect as they are formed, as NCCL's do when given a `device_id`."""
     DEVICE.eager, DEVICE.index = eager, int(os.environ.get("LOCAL_RANK", 0))
-    if TEST_BACKEND not in accelerators.BY_BACKEND:
-        accelerators.BY_BACKEND[TEST_BACKEND] = DEVICE
+    if TEST_BACKEND not in accelerators.IMITATIONS:
+        accelerators.IMITATIONS[TEST_BACKEND] = DEVICE
         async_calls.follow_graphs(Graph)
         backend.install()
         deferral.install()

@@ -120,8 +120,8 @@ class Device:
         earlier = list(self._main)
         return lambda: all(task.is_done for task in earlier)
 
-    def has_finished_a_call(self) -> bool:
-        return self.has_communicated
+    def follow(self, work: Any, device: torch.device) -> Callable[[], bool]:
+        return lambda: self.has_communicated
 
     def _tasks_on(self, tensors: list[torch.Tensor]) -> list[Task]:
         tasks = filter(None, map(self._last_use.get, _storages(tensors))) if self._last_use else ()

@@ -1,18 +1,18 @@
-"""What the recorder asks of the device behind a backend that queues its calls. Nothing here waits for it."""
+"""Which backends queue their calls on a device, and what the recorder asks of that device. Nothing here waits."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 
 class Accelerator(Protocol):
     def bound(self, device_id: torch.device | None) -> torch.device | None:
-        """The device on which a group connects as it is formed. None if it connects in its first call."""
+        """The device on which a group is known to connect as it is formed."""
 
     def identify(self, device: torch.device) -> str:
         """The same for two ranks only if they cannot both use it."""
@@ -23,44 +23,64 @@ class Accelerator(Protocol):
     def mark(self, device: torch.device) -> Callable[[], bool]:
         """A question for another thread: has the device done all that is queued now?"""
 
-    def has_finished_a_call(self) -> bool | None:
-        """None if that is not known."""
+    def follow(self, work: Any, device: torch.device) -> Callable[[], bool]:
+        """A question for another thread: has this Work ended?"""
 
 
-class Cuda:
+class Gpu:
+    def __init__(self, module: Any) -> None:
+        """`module` is `torch.cuda`, or its like for another kind of device."""
+        self._module = module
+
     def bound(self, device_id: torch.device | None) -> torch.device | None:
         return device_id
 
     def identify(self, device: torch.device) -> str:
-        index = torch.cuda.current_device() if device.index is None else device.index
-        uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)
+        index = self._module.current_device() if device.index is None else device.index
+        uuid = getattr(self._module.get_device_properties(index), "uuid", None)
         if uuid is None:  # older releases do not show it; this may go with the last of them
             return ""
         host = os.environ.get("NCCL_HOSTID")  # NCCL lets ranks share a GPU if these differ
         return f"GPU-{uuid}{f' on {host}' if host else ''}"
 
     def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        ask = getattr(self._module, "is_current_stream_capturing", None)  # not every kind has graphs
+        return bool(ask and ask())
 
     def mark(self, device: torch.device) -> Callable[[], bool]:
-        stream, event = torch.cuda.current_stream(device), torch.cuda.Event()
-        event.record(stream)
+        event = self._module.Event()
+        event.record(self._module.current_stream(device))
+        return self._on(device, event.query)
 
-        def is_reached() -> bool:
-            torch.cuda.set_device(stream.device)  # or this thread would take memory on device 0
-            return bool(event.query())
+    def follow(self, work: Any, device: torch.device) -> Callable[[], bool]:
+        return self._on(device, work.is_completed)
 
-        return is_reached
+    def _on(self, device: torch.device, question: Callable[[], bool]) -> Callable[[], bool]:
+        indexed = self._module.current_stream(device).device
 
-    def has_finished_a_call(self) -> bool | None:
-        # The watchdog keeps these counters, so reading them makes no CUDA call.
-        dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
-        return any_finished(dump(includeCollectives=False)) if dump else None
+        def ask() -> bool:
+            self._module.set_device(indexed)  # or the asking thread would take memory on device 0
+            return bool(question())
 
-
-def any_finished(flight_record: bytes) -> bool | None:
-    groups = json.loads(flight_record).get("pg_status", {}).values()
-    return any(int(group["last_completed_collective"]) >= 0 for group in groups) if groups else None
+        return ask
 
 
-BY_BACKEND: dict[str, Accelerator] = {"nccl": Cuda()}
+IMITATIONS: dict[str, Accelerator] = {}  # by the name of a test backend
+
+
+def behind(backend: str, device_type: str) -> Accelerator | None:
+    """The device on which this backend queues its calls. None if the host waits for them, as with gloo.
+
+    torch lists the devices of each backend. One that cannot work on the CPU runs its calls on a stream.
+    """
+    if backend in IMITATIONS:
+        return IMITATIONS[backend]
+    serves, module = dist.Backend.backend_capability.get(backend, ()), getattr(torch, device_type, None)
+    queues = device_type in serves and "cpu" not in serves and hasattr(module, "current_stream")
+    return Gpu(module) if queues else None
+
+
+def is_waiting_on_the_host() -> bool:
+    """Whether TORCH_NCCL_BLOCKING_WAIT, or its like for another library, makes `wait` block."""
+    settings = (value for name, value in os.environ.items() if name.endswith("CCL_BLOCKING_WAIT"))
+    return any(value.lower() in ("1", "y", "yes", "t", "true") for value in settings)

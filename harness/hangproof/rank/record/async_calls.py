@@ -8,24 +8,26 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Work
 from torch.distributed import distributed_c10d as c10d
 
 from hangproof.ledger import records
 from hangproof.model.operations import P2P_OPS
 from hangproof.rank.patching import wrap
-from hangproof.rank.record.accelerators import BY_BACKEND, Accelerator
+from hangproof.rank.record.accelerators import Accelerator
 from hangproof.rank.record.calls import CallArguments, GroupState, Pending
 from hangproof.rank.record.first_call import FirstCall
-from hangproof.rank.record.recorder import Recorder
+from hangproof.rank.record.recorder import Recorder, ThreadState
 from hangproof.rank.state import state
 
 __tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
+_NO_SUCH_DEVICE = (AssertionError, RuntimeError, ValueError)  # the call itself will say what is wrong
 
 
 class QueuedCall(NamedTuple):
@@ -36,13 +38,17 @@ class QueuedCall(NamedTuple):
     op: str = ""
     is_sync: bool = False
     batch: tuple[int, ...] = ()  # the calls that one Work stands for, if they were coalesced
+    has_blocking_wait: bool = False
     first: FirstCall | None = None
 
 
 def install() -> None:
     for owner in (dist, c10d):
         wrap(owner, "destroy_process_group", _leaving)
+        wrap(owner, "_time_estimator", _simulating)
     follow_graphs(torch.cuda.CUDAGraph)
+    if graph_class := getattr(getattr(torch, "xpu", None), "XPUGraph", None):
+        follow_graphs(graph_class)
 
 
 def follow_graphs(graph_class: type) -> None:
@@ -57,7 +63,8 @@ def record_call(
 ) -> QueuedCall | None:
     """Record a call before it is made. None if it goes into a graph."""
     group_state, op = call.group_state, call.op
-    accelerator = BY_BACKEND[group_state.group.backend]
+    accelerator = group_state.accelerator
+    assert accelerator
     if recorder.capture is not None and accelerator.is_capturing():
         recorder.capture.append(call)
         return None
@@ -68,34 +75,70 @@ def record_call(
         note_device(recorder, pending, "" if op == "barrier" else device_name(accelerator, device))
         connects = op not in P2P_OPS and accelerator.bound(group.bound_device_id) is None
     if op not in P2P_OPS and not recorder.has_queued_a_collective:
-        with contextlib.suppress(RuntimeError):  # the call itself will say what is wrong with the device
+        with contextlib.suppress(*_NO_SUCH_DEVICE):
             if not accelerator.is_capturing():
-                first = FirstCall(recorder, accelerator, pending[0], accelerator.mark(device))
+                first = FirstCall(recorder, pending[0], accelerator.mark(device))
         recorder.has_queued_a_collective = True
-    if connects or (op == "barrier" and call.is_sync):
+    if call.is_sync and group_state.has_blocking_wait and op != "barrier":
+        recorder.note(records.HELD, index=pending[0])
+        note_host_wait(recorder, pending)
+    elif connects or (op == "barrier" and call.is_sync):
         recorder.waiting(pending)
-    return QueuedCall(pending[0], pending[1], op, call.is_sync, first=first)
+    return QueuedCall(pending[0], pending[1], op, call.is_sync, (), group_state.has_blocking_wait, first)
 
 
-def make_call(recorder: Recorder, group_state: GroupState, queued: Any, make: Callable[[], Any]) -> Any:
+def make_call(
+    recorder: Recorder, group_state: GroupState, queued: Any, data: Any, make: Callable[[], Any]
+) -> Any:
     """Make a call that `record_call` has recorded, and record what became of it."""
-    thread, blocks = recorder.thread, queued.op == "barrier" and queued.is_sync
+    thread = recorder.thread
     try:
         result = make()
     except BaseException:
         recorder.rejected(queued, None if queued.op in P2P_OPS else group_state)
         if queued.first:
-            queued.first.is_over = True
+            queued.first.stop()
         raise
     group_state.connected = True
+    # A backend that gives a Work for a synchronous barrier blocks only when that is waited for.
+    has_blocked = queued.op == "barrier" and queued.is_sync and _work_in(result) is None
     if queued.first:
-        queued.first.is_queued, queued.first.is_over = True, blocks
-    recorder.note(records.RETURNED if blocks else records.ACCEPTED, index=queued.number)
+        _follow_first(group_state, queued, _work_in(result), data, has_blocked)
+    recorder.note(records.RETURNED if has_blocked else records.ACCEPTED, index=queued.number)
     if thread.batch is not None:
         thread.batch.append(queued.number)
-    elif not blocks and (queued.is_sync or thread.options is None):  # C++ callers wait out of our sight
+    elif not has_blocked and (queued.is_sync or thread.options is None):  # C++ callers wait out of our sight
         note_stream_wait(recorder, queued)
     return result
+
+
+def _work_in(result: Any) -> Any:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return None if boxed is None else Work.unbox(boxed)
+
+
+def _follow_first(
+    group_state: GroupState, queued: QueuedCall, work: Any, data: Any, has_blocked: bool
+) -> None:
+    """Tell the first collective's follower how to see its end. Without a Work, it is on the current stream."""
+    accelerator, first = group_state.accelerator, queued.first
+    assert accelerator and first
+    while isinstance(data, list):
+        data = data[-1] if data else None
+    try:
+        if has_blocked or data is None or (work is None and not queued.is_sync):
+            first.stop()
+        else:
+            first.queued(
+                accelerator.mark(data.device) if work is None else accelerator.follow(work, data.device)
+            )
+    except _NO_SUCH_DEVICE:
+        first.stop()
+
+
+def note_host_wait(recorder: Recorder, pending: Pending) -> None:
+    """Record a wait that proves nothing, and so has no timeout: NCCL may buffer what it is for."""
+    recorder.waiting((pending[0], 0))
 
 
 def note_stream_wait(recorder: Recorder, queued: QueuedCall) -> None:
@@ -107,7 +150,7 @@ def note_stream_wait(recorder: Recorder, queued: QueuedCall) -> None:
 def device_name(accelerator: Accelerator, device: torch.device) -> str:
     try:
         return accelerator.identify(device)
-    except (AssertionError, RuntimeError):  # there is no such device, which torch is about to say
+    except _NO_SUCH_DEVICE:
         return ""
 
 
@@ -133,7 +176,21 @@ def _leaving(original: Callable[..., Any], group: Any = None) -> Any:
     return original(group)
 
 
+@contextlib.contextmanager
+def _simulating(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Record nothing while NCCL only estimates how long calls would take, as Inductor has it do."""
+    thread = state.recorder.thread if state.recorder else ThreadState()
+    with original(*args, **kwargs) as estimate:
+        thread.simulates = True
+        try:
+            yield estimate
+        finally:
+            thread.simulates = False
+
+
 def _begin_capture(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    if state.recorder and state.recorder.before_capture:
+        state.recorder.before_capture()
     result = original(graph, *args, **kwargs)
     if state.recorder:
         state.recorder.capture = state.recorder.graphs[graph] = []

@@ -4,24 +4,44 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from typing import Any, NamedTuple, Tuple  # noqa: UP035
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple, Tuple  # noqa: UP035
 
 from hangproof.model.operations import Group
 
+if TYPE_CHECKING:
+    from hangproof.rank.record.accelerators import Accelerator
+
 # The number of a call's CALLED record, and its timeout in milliseconds. A plain tuple is the quickest to make.
 Pending = Tuple[Any, ...]  # noqa: UP006  Python 3.8 loads this too.
+DEFAULT_TIMEOUT_MS = 30 * 60 * 1000
+
+
+def milliseconds(timeout: object) -> int:
+    return max(int(timeout.total_seconds() * 1000), 0) if isinstance(timeout, timedelta) else 0
 
 
 class GroupState:
     """This rank's progress in one group, on one backend."""
 
-    __slots__ = ("connected", "group", "next_sequence", "operations", "queues", "timeout_ms")
+    __slots__ = (
+        "accelerator",
+        "connected",
+        "group",
+        "has_blocking_wait",
+        "next_sequence",
+        "operations",
+        "queues",
+        "timeout_ms",
+    )
 
     def __init__(self, group: Group, timeout_ms: int) -> None:
         self.group = group
         self.timeout_ms = timeout_ms
         self.next_sequence = 0
         self.queues = group.queues
+        self.accelerator: Accelerator | None = None  # if it queues
+        self.has_blocking_wait = False  # it queues, and yet the job has asked for waits that block
         self.connected = False  # its backend queues calls, and has accepted one
         self.operations: dict[tuple[object, ...], int] = {}  # their ids in the ledger, by their arguments
 

@@ -102,7 +102,7 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
     redispatch = operator._handle.redispatch_boxed if hasattr(operator, "_handle") else operator.redispatch
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     op, data, sized, group_at, reduce_at, peer_at, tag_at, splits_at, timeout_at, async_at = layout
-    is_barrier, blocks = "barrier" in op, op == "monitored_barrier"
+    is_barrier, blocks, is_p2p = "barrier" in op, op == "monitored_barrier", op in P2P_OPS
     state_of, unbox = groups.state_of, ProcessGroup.unbox
 
     def record(
@@ -116,13 +116,14 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
         device = "meta" if tensor is None else "cpu" if tensor.is_cpu else tensor.device.type
         group = unbox(args[group_at])
         group_state = None if device == "meta" else state_of(recorder, group, device)
-        if group_state is None:
+        if group_state is None or thread.simulates:
             return None
         dtype = None if is_barrier or not count else tensor.dtype  # an empty tensor's makes no difference
         if not sized or (splits_at and (args[splits_at] or args[splits_at + 1])):
             count = UNKNOWN
         reduce_op = _reduce_op(thread.options, args[reduce_at]) if reduce_at else None
-        key = (op, dtype, reduce_op, args[peer_at] if peer_at else None)
+        is_batched = is_p2p and group_state.queues and thread.batch is not None
+        key = (op, dtype, reduce_op, args[peer_at] if peer_at else None, is_batched)
         operation = group_state.operations.get(key)
         if operation is None:
             operation = group_state.operations[key] = _define(recorder, group_state, *key)
@@ -157,15 +158,14 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
         if group_state is None or pending is None:
             return redispatch(keys & below, *args, **kwargs)
         if group_state.queues:
-            return async_calls.make_call(
-                recorder, group_state, pending, functools.partial(redispatch, keys & below, *args, **kwargs)
-            )
+            make = functools.partial(redispatch, keys & below, *args, **kwargs)
+            return async_calls.make_call(recorder, group_state, pending, args[data], make)
         if blocks:
             recorder.waiting(pending)
         try:
             result = redispatch(keys & below, *args, **kwargs)
         except BaseException:
-            recorder.rejected(pending, None if op in P2P_OPS else group_state)
+            recorder.rejected(pending, None if is_p2p else group_state)
             raise
         recorder.note(RETURNED if blocks else ACCEPTED, 0, pending[0])
         if thread.blocking:
@@ -198,7 +198,7 @@ def _cache_call(
     """Let the cache record this call from now on, if its records would always be the same."""
     pending, site = recorder.thread.last, recorder.steady_site(caller)
     queued = pending if type(pending) is async_calls.QueuedCall else None
-    if not pending or not site or (queued and (queued.first or op == "barrier")):
+    if not pending or not site or (queued and (queued.first or queued.has_blocking_wait or op == "barrier")):
         return
     in_backward = op == "all_reduce" and not queued and caller.f_code.co_name == _BACKWARD
     after = waits.at_end_of_backward if in_backward else None
@@ -228,7 +228,13 @@ def _reduce_op(options: Any, boxed: Any) -> int | None:
 
 
 def _define(
-    recorder: Recorder, group_state: GroupState, op: str, dtype: Any, reduce_op: Any, peer: Any
+    recorder: Recorder,
+    group_state: GroupState,
+    op: str,
+    dtype: Any,
+    reduce_op: Any,
+    peer: Any,
+    is_batched: bool,
 ) -> int:
     members = group_state.group.members
     return recorder.operation(
@@ -238,4 +244,5 @@ def _define(
         dtype.itemsize if dtype else 0,
         "" if reduce_op is None else dict(enumerate(_REDUCE_OPS)).get(reduce_op, str(reduce_op)),
         members[peer] if peer is not None and 0 <= peer < len(members) else UNKNOWN,
+        is_batched,
     )

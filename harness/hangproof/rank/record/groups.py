@@ -6,28 +6,32 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
-from datetime import timedelta
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import distributed_c10d as c10d
 
 from hangproof.ledger import records
-from hangproof.model.operations import QUEUEING_BACKENDS, Group
+from hangproof.model.operations import Group
 from hangproof.rank.patching import wrap
-from hangproof.rank.record import accelerators, async_calls, rendezvous
-from hangproof.rank.record.calls import GroupState, Pending
+from hangproof.rank.record import accelerators, async_calls, rendezvous, splits
+from hangproof.rank.record.calls import DEFAULT_TIMEOUT_MS, GroupState, Pending, milliseconds
 from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.state import state
 
-_DEFAULT_TIMEOUT_MS = 30 * 60 * 1000
 _TIMEOUT_SETTERS = (
     ("ProcessGroup", "set_timeout"),
     ("Backend", "set_timeout"),
     ("ProcessGroupGloo", "_set_default_timeout"),
     ("ProcessGroupNCCL", "_set_default_timeout"),
 )
+
+
+class _Backend(NamedTuple):
+    name: str
+    timeout_ms: int
+    accelerator: accelerators.Accelerator | None = None
 
 
 def state_of(recorder: Recorder, group: Any, device: str) -> GroupState | None:
@@ -37,12 +41,15 @@ def state_of(recorder: Recorder, group: Any, device: str) -> GroupState | None:
         known = recorder.groups.by_id[id(group)] = (weakref.ref(group), {})
     by_device = known[1]
     if device not in by_device:
-        backend, timeout_ms = _backend_of(group, device)
+        backend, timeout_ms, accelerator = _backend_of(group, device)
         same = next((other for other in by_device.values() if other and other.group.backend == backend), None)
         if backend == "fake" or same:
             by_device[device] = same
         else:
-            by_device[device] = recorder.add_group(_identify(recorder, group, backend), timeout_ms)
+            named = _identify(recorder, group, backend)._replace(is_on_device=accelerator is not None)
+            by_device[device] = added = recorder.add_group(named, timeout_ms)
+            added.queues, added.accelerator = accelerator is not None, accelerator
+            added.has_blocking_wait = added.queues and accelerators.is_waiting_on_the_host()
     return by_device[device]
 
 
@@ -69,26 +76,31 @@ def install(on_default_group: Callable[[], None]) -> None:
         try:
             # A rank outside the group only counts it. NCCL connects later, unless it is given a device.
             is_member = given["group_rank"] is not None
-            backends = c10d.BackendConfig(given["backend"]).get_device_backend_map().values()
-            device = _bound_device(backends, given.get("device_id")) if is_member else None
-            connects = is_member and ("gloo" in backends or device is not None)
+            backends = c10d.BackendConfig(given["backend"]).get_device_backend_map()
+            accelerator = _accelerator_of(backends) if is_member else None
+            bound = accelerator.bound(given.get("device_id")) if accelerator else None
+            connects = is_member and ("gloo" in backends.values() or bound is not None)
             if is_default:
                 _check_identity(recorder, given["group_rank"], given["group_size"])
             members = given["global_ranks_in_group"] or range(given["group_size"])
-            group_state = _forming_state(
-                recorder, given["group_name"], members, is_default, given.get("timeout")
-            )
+            op = "init_process_group" if is_default else "new_group"
+            group_state = recorder.forming_state(given["group_name"], members, op, given.get("timeout"))
             pending = _record_forming(recorder, group_state)
             recorder.groups.address = ""
-            if device is not None:
-                async_calls.note_device(recorder, pending, device)
+            if accelerator and bound is not None:
+                async_calls.note_device(recorder, pending, async_calls.device_name(accelerator, bound))
+            elif (
+                accelerator and is_default and not connects
+            ):  # it may pick a device, and connect all the same
+                async_calls.note_device(recorder, pending, "")
         except Exception as error:
             recorder.give_up(error)
             return original(*args, **kwargs)
         if connects:
             recorder.waiting(pending)
         try:
-            result = original(*args, **kwargs)
+            with splits.expected(recorder, takes_part=not is_member or accelerator is not None):
+                result = original(*args, **kwargs)
         except BaseException:
             recorder.rejected(pending, group_state)
             raise
@@ -102,6 +114,7 @@ def install(on_default_group: Callable[[], None]) -> None:
     wrap(c10d, "_process_group_name", _naming)
     wrap(c10d, "rendezvous", _rendezvous)
     wrap(c10d.ProcessGroup, "abort", _aborting)
+    splits.install()
     for class_name, method in _TIMEOUT_SETTERS:
         wrap(getattr(torch._C._distributed_c10d, class_name, None), method, _setting_timeout)
 
@@ -126,18 +139,15 @@ def _setting_timeout(original: Callable[..., Any], *args: Any, **kwargs: Any) ->
         for reference, by_device in list(recorder.groups.by_id.values()):
             for device, group_state in by_device.items():
                 if group_state and (group := reference()) is not None:
-                    group_state.set_timeout(_backend_of(group, device)[1])
+                    group_state.set_timeout(_backend_of(group, device).timeout_ms)
         if state.call_cache:
             state.call_cache.forget()
     return result
 
 
-def _bound_device(backends: Iterable[str], device_id: Any) -> str | None:
-    """The device on which a group connects as it is formed, if it does."""
-    for accelerator in filter(None, map(accelerators.BY_BACKEND.get, backends)):
-        if (device := accelerator.bound(device_id)) is not None:
-            return async_calls.device_name(accelerator, device)
-    return None
+def _accelerator_of(backends: Mapping[str, str]) -> accelerators.Accelerator | None:
+    """`backends` is by the type of device."""
+    return next(filter(None, (accelerators.behind(name, device) for device, name in backends.items())), None)
 
 
 def _naming(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -159,8 +169,8 @@ def _rendezvous(
     try:
         groups = recorder.groups
         groups.alone_as, groups.address = None, rendezvous.address(url)
-        group_state = _forming_state(
-            recorder, groups.next_name, range(identity[1]), True, kwargs.get("timeout")
+        group_state = recorder.forming_state(
+            groups.next_name, range(identity[1]), "init_process_group", kwargs.get("timeout")
         )
         pending = _record_forming(recorder, group_state)
     except Exception as error:
@@ -190,42 +200,30 @@ def _check_identity(recorder: Recorder, rank: int, size: int) -> None:
         recorder.writer.define("gap", reason=reason)
 
 
-def _forming_state(
-    recorder: Recorder, name: str, ranks: Any, is_default: bool, timeout: object
-) -> GroupState:
-    groups = recorder.groups
-    name, members = str(name), groups.members(ranks)
-    if (name, members) not in groups.forming:
-        group_state = groups.forming[name, members] = recorder.add_group(Group(name, members, 0, ""), 0)
-        group_state.next_sequence = groups.formed_earlier.get((name, members), 0)
-        group_state.operations[()] = recorder.operation(
-            group_state, "init_process_group" if is_default else "new_group"
-        )
-    group_state = groups.forming[name, members]
-    group_state.timeout_ms = milliseconds(timeout) or _DEFAULT_TIMEOUT_MS
-    return group_state
-
-
 def _note_formed(recorder: Recorder, group: Any) -> None:
     try:
-        backends = {_backend_of(group, device.type)[0] for device in group._device_types} or {group.name()}
+        backends = {_backend_of(group, device.type).name for device in group._device_types} or {group.name()}
         recorder.writer.define("formed", backends=sorted(backends))
     except Exception as error:
         recorder.give_up(error)
 
 
-def milliseconds(timeout: object) -> int:
-    return max(int(timeout.total_seconds() * 1000), 0) if isinstance(timeout, timedelta) else 0
-
-
-def _backend_of(group: Any, device: str) -> tuple[str, int]:
-    """The name of the group's backend for this device, and its timeout in milliseconds."""
-    try:
-        backend = group._get_backend(torch.device(device))
-    except RuntimeError:  # the call will be rejected, or the group is written in Python
-        return str(group.name()).lower(), _DEFAULT_TIMEOUT_MS
+def _backend_of(group: Any, device: str) -> _Backend:
+    """The group's backend for this type of device."""
+    served = [each.type for each in group._device_types]
+    if not served:  # the group is written in Python
+        return _Backend(str(group.name()).lower(), DEFAULT_TIMEOUT_MS)
+    device = device if device in served else served[0]  # or else the call is about to be rejected
+    backend = group._get_backend(torch.device(device))
     backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL
-    timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-    asked = str(c10d._world.pg_backend_config.get(group, "")).split(",")
-    queues = next((name for name in QUEUEING_BACKENDS if f"{device}:{name}" in asked), None)
-    return queues or str(backend.name()).lower(), milliseconds(timeout) or _DEFAULT_TIMEOUT_MS
+    timeout_ms = (
+        milliseconds(getattr(getattr(backend, "options", None), "_timeout", None)) or DEFAULT_TIMEOUT_MS
+    )
+    config = str(c10d._world.pg_backend_config.get(group, ""))  # such as "cpu:gloo,cuda:nccl"
+    asked = dict(pair.partition(":")[::2] for pair in config.split(",")).get(device, "")
+    own = str(backend.name()).lower()
+    # The job's name for it comes first: "nccl" may be made by a class that has another.
+    for name in (asked, own):
+        if own != "gloo" and (accelerator := accelerators.behind(name, device)):
+            return _Backend(name, timeout_ms, accelerator)
+    return _Backend(own, timeout_ms)

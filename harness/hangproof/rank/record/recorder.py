@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -19,7 +19,14 @@ from hangproof.ledger.records import CALLED, HANDLING, REJECTED, RETURNED, WAIT_
 from hangproof.ledger.writer import Writer
 from hangproof.model.operations import UNKNOWN, Group, Operation
 from hangproof.rank.record import loop_keys, other_threads
-from hangproof.rank.record.calls import CallArguments, GroupState, KnownGroups, Pending
+from hangproof.rank.record.calls import (
+    DEFAULT_TIMEOUT_MS,
+    CallArguments,
+    GroupState,
+    KnownGroups,
+    Pending,
+    milliseconds,
+)
 from hangproof.rank.record.sites import Sites
 
 _thread_numbers = itertools.count(1)
@@ -38,6 +45,7 @@ class ThreadState:
         "options",
         "origin",
         "serves_main",
+        "simulates",
     )
 
     def __init__(self) -> None:
@@ -51,6 +59,7 @@ class ThreadState:
         self.intercepted: list[FrameType | None] = []  # the caller of a call that the faults have let through
         self.options: object = None  # those of the call that Python is making
         self.batch: list[int] | None = None  # the calls that are being coalesced
+        self.simulates = False  # its calls are only timed, and reach no peer
 
 
 class PerThread(threading.local):
@@ -78,6 +87,7 @@ class Recorder:
         self.graphs: weakref.WeakKeyDictionary[Any, list[CallArguments]] = weakref.WeakKeyDictionary()
         self.capture: list[CallArguments] | None = None  # the calls of the CUDA graph that is being captured
         self.has_queued_a_collective = False
+        self.before_capture: Callable[[], None] | None = None
         self.restate_at = records.CAPACITY // 4  # the record after which sequence numbers are written again
         self._detach = detach
         self._loop_keys: dict[int, loop_keys.LoopKey | None] = {}
@@ -92,6 +102,17 @@ class Recorder:
         self.groups.states.append(GroupState(group, timeout_ms))
         return self.groups.states[-1]
 
+    def forming_state(self, name: str, ranks: Iterable[int], op: str, timeout: object) -> GroupState:
+        """The state of the calls that form a group. It has no backend, and one operation."""
+        groups = self.groups
+        key = (str(name), groups.members(ranks))
+        if key not in groups.forming:
+            group_state = groups.forming[key] = self.add_group(Group(*key, 0, ""), 0)
+            group_state.next_sequence = groups.formed_earlier.get(key, 0)
+            group_state.operations[()] = self.operation(group_state, op)
+        groups.forming[key].timeout_ms = milliseconds(timeout) or DEFAULT_TIMEOUT_MS
+        return groups.forming[key]
+
     def operation(
         self,
         group_state: GroupState,
@@ -100,11 +121,12 @@ class Recorder:
         itemsize: int = 0,
         reduce_op: str = "",
         peer: int = UNKNOWN,
+        is_batched: bool = False,
     ) -> int:
         """Define an operation in the ledger, and return its id."""
         timeout = group_state.timeout_ms / 1000 if group_state.queues else 0.0
-        fields = Operation(op, group_state.group, dtype, itemsize, reduce_op, peer, timeout)._asdict()
-        return self.writer.define("operation", **fields)
+        operation = Operation(op, group_state.group, dtype, itemsize, reduce_op, peer, timeout, is_batched)
+        return self.writer.define("operation", **operation._asdict())
 
     def called(
         self,

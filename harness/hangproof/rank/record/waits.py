@@ -19,8 +19,7 @@ from hangproof.model.operations import STORE_WAIT, Group
 from hangproof.rank.patching import hide_from_dynamo, wrap
 from hangproof.rank.record import async_calls
 from hangproof.rank.record.async_calls import QueuedCall
-from hangproof.rank.record.calls import Pending
-from hangproof.rank.record.groups import milliseconds
+from hangproof.rank.record.calls import Pending, milliseconds
 from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.state import state
 
@@ -102,10 +101,11 @@ def _end_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if recorder is None:
         return original(*args, **kwargs)
     thread = recorder.thread
-    numbers, thread.batch = tuple(thread.batch or ()), None
+    numbers, last, thread.batch = tuple(thread.batch or ()), thread.last, None
     work = original(*args, **kwargs)
     if numbers:
-        queued = QueuedCall(numbers[-1], 0, batch=numbers)
+        blocks = type(last) is QueuedCall and last.has_blocking_wait
+        queued = QueuedCall(numbers[-1], 0, batch=numbers, has_blocking_wait=blocks)
         if work is None:
             async_calls.note_stream_wait(recorder, queued)
         else:
@@ -126,23 +126,43 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(work, *args, **kwargs)
         pending, caller = started[1], sys._getframe().f_back
         timeout = milliseconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else 0
-        if type(pending) is QueuedCall and not timeout and pending.op != "barrier":
+        only_orders = type(pending) is QueuedCall and not timeout and pending.op != "barrier"
+        if only_orders:
+            assert type(pending) is QueuedCall
             async_calls.note_stream_wait(recorder, pending)
             recorder.started.pop(id(work), None)
-            return original(work, *args, **kwargs)
-        # torch's synchronous functions wait where they called, so the stack is already known.
-        recorder.waiting(pending, None if caller and caller.f_globals is _C10D_GLOBALS else caller, timeout)
+            if not pending.has_blocking_wait:
+                return original(work, *args, **kwargs)
+            async_calls.note_host_wait(recorder, pending)
+        else:
+            # torch's synchronous functions wait where they called, so the stack is already known.
+            is_torch = caller and caller.f_globals is _C10D_GLOBALS
+            recorder.waiting(pending, None if is_torch else caller, timeout)
         try:
             result = original(work, *args, **kwargs)
         except BaseException:
             recorder.waited(pending, failed=True)
             raise
         recorder.started.pop(id(work), None)
-        recorder.note(records.RETURNED, 0, pending[0])
+        if type(pending) is QueuedCall and _is_still_queued(recorder, pending, work):
+            recorder.note(records.ACCEPTED, 0, pending[0])
+            async_calls.note_stream_wait(recorder, pending)
+        else:
+            recorder.note(records.RETURNED, 0, pending[0])
         return result
 
     hide_from_dynamo(wait, callees=True)
     return functools.wraps(original)(wait)
+
+
+def _is_still_queued(recorder: Recorder, queued: QueuedCall, work: Any) -> bool:
+    """Whether a wait for an asynchronous barrier has only ordered the streams. Backends differ in that."""
+    if queued.op != "barrier" or queued.is_sync or recorder.capture is not None:
+        return False
+    try:
+        return not work.is_completed()
+    except RuntimeError:
+        return False
 
 
 def _blocking(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
