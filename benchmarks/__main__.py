@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -14,6 +15,7 @@ BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "cold": launching.cold_run,
     "verdict": launching.verdict_delay,
     "recording": overhead.recording_cost,
+    "backward": overhead.backward_cost,
     "step": overhead.training_step,
     "paths": overhead.path_cost,
     "supervisor": overhead.supervisor_cost,
@@ -30,4 +32,6 @@ if __name__ == "__main__":
         sys.exit(f"error: no benchmark is called {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
+            # No build runs beside a measurement, and none that the developer has is used.
+            os.environ.update(HANGPROOF_CACHE=os.path.join(folder, "cache"), HANGPROOF_BUILD_AFTER="inf")
             BENCHMARKS[name](Path(folder))

@@ -18,7 +18,8 @@ from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietl
 
 LONG_CALLS = 2_000_000
 _WARM_TURNS, _TURNS = 2, 12
-_OURS = ("hangproof", "hangproof, compiled")
+_OURS = ("hangproof, no compiler", "hangproof")
+_STAND_IN = Path(sys.prefix, "stand-in")
 
 
 def _with_cache(scratch: Path) -> dict[str, str]:
@@ -35,7 +36,7 @@ def _launch(scratch: Path, script: str, nproc: int, how: str) -> tuple[list[str]
     env = {
         **_with_cache(scratch),
         "TORCH_DISTRIBUTED_DEBUG": "DETAIL" if how == "DETAIL" else "OFF",
-        "HANGPROOF_COMPILED": str(int(how == "hangproof, compiled")),
+        "HANGPROOF_COMPILED": str(int(how == "hangproof")),
     }
     return [*launcher, str(JOBS / script), how], env
 
@@ -57,7 +58,24 @@ def recording_cost(scratch: Path) -> None:
         for _ in range(ROUNDS):
             for how, runs in medians.items():
                 runs.append(statistics.median(_samples(scratch, "collectives.py", nproc, how)))
-        compare(f"CPU per collective, {nproc} rank(s) (target: 30 µs added)", medians, "µs", 1)
+        compare(f"CPU per collective, {nproc} rank(s) (target: 15 µs added)", medians, "µs", 1)
+
+
+def backward_cost(scratch: Path) -> None:
+    """The same on autograd's device thread, with NCCL, on each release that `make stand-in` has built."""
+    pythons = sorted(path.parent / "bin/python" for path in _STAND_IN.glob("*/built"))
+    if not pythons:
+        print("the CPU per collective in a backward pass needs `make stand-in`")
+    for python in pythons:
+        quietly([python, *HANGPROOF[1:], "doctor", "--compile"], scratch, env=_with_cache(scratch))
+        medians: dict[str, list[float]] = {how: [] for how in ("torchrun", "DETAIL", *_OURS)}
+        for _ in range(ROUNDS):
+            for how, runs in medians.items():
+                (_, *argv), env = _launch(scratch, "backward.py", 1, how)
+                quietly([python, *argv], scratch, env=env)
+                runs.append(statistics.median(json.loads((scratch / "samples").read_text())))
+        title = f"CPU per collective in a backward pass, on the stand-in with torch {python.parents[1].name}"
+        compare(f"{title} (target: 15 µs added)", medians, "µs", 1)
 
 
 def path_cost(scratch: Path) -> None:
@@ -76,17 +94,17 @@ def path_cost(scratch: Path) -> None:
 def training_step(scratch: Path) -> None:
     """The machine's speed drifts by more than the target, so the jobs take turns, and each turn gives a ratio."""
     _compile(scratch)
-    times: dict[str, list[float]] = {how: [] for how in ("torchrun", *_OURS)}
+    times: dict[str, list[float]] = {how: [] for how in ("torchrun", "DETAIL", *_OURS)}
     for _ in range(2 * ROUNDS):  # two processes of one kind differ a little, too
         with contextlib.ExitStack() as jobs:
             takers = [(how, jobs.enter_context(_taking_turns(scratch, how))) for how in times]
             for turn in range(_WARM_TURNS + _TURNS):
-                for how, take in takers[turn % 3 :] + takers[: turn % 3]:
+                for how, take in takers[turn % len(takers) :] + takers[: turn % len(takers)]:
                     milliseconds = take()
                     if turn >= _WARM_TURNS:
                         times[how].append(milliseconds)
     compare("a DDP training step", times, "ms")
-    for how in _OURS:
+    for how in ("DETAIL", *_OURS):
         ratios = [ours / plain for ours, plain in zip(times[how], times["torchrun"], strict=True)]
         by_launch = [statistics.median(ratios[at : at + _TURNS]) for at in range(0, len(ratios), _TURNS)]
         print(

@@ -44,6 +44,10 @@ for turn in range(24):
     dist.all_to_all_single(x.clone(), x, *([[2, 2]] * 2 if turn % 2 else []))
     dist.all_reduce(x.clone(), async_op=True).wait(*[timedelta(seconds=90)] * (turn % 2))
     (dist.send if rank else dist.recv)(x, 1 - rank)
+    messages = [dist.P2POp(op, x.clone(), 1 - rank, tag=turn % 2) for op in (dist.isend, dist.irecv)]
+    for work in dist.batch_isend_irecv(messages):
+        work.wait()
+    dist.all_reduce(torch.ones(turn % 2))
     dist.barrier()
     model(torch.ones(2, 4)).sum().backward()
     if turn % 8 == 0:
@@ -110,7 +114,6 @@ def test_both_recorders_agree(cache, tmp_path):
         )
 
     compiled, script = {"HANGPROOF_CACHE": str(cache)}, write_job(tmp_path, VARIED, PRELUDE)
-    # The usual environment has warm fork servers, but on a developer's machine it may have a compiled recorder.
     plain = {native.SWITCH: "0"} if os.path.exists(native.path_for(torch)) else {}
     for backend in ("gloo", "queued"):
         ledgers, in_python = [], []
@@ -136,9 +139,10 @@ def test_both_recorders_agree(cache, tmp_path):
 
 def test_each_field_that_the_cpp_uses_exists(cache, run_job):
     body = """
+        from hangproof.rank.record.async_calls import QueuedCall
         from hangproof.rank.state import state
         own = state.recorder
-        objects = [state, own, own.writer, own.local, own.thread, own.groups.states[0]]
+        objects = [state, own, own.writer, own.sites, own.local, own.thread, own.groups.states[0], QueuedCall(0, 0)]
         by_class = {type(each).__name__: each for each in objects}
         fields = state.call_cache.fields()
         assert {owner for owner, _ in fields} == by_class.keys()

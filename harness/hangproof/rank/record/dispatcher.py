@@ -64,8 +64,8 @@ def install() -> None:
             layout = _layout(name, [argument.name for argument in operator._schema.arguments])
             if layout is None:
                 continue
-            # Point-to-point calls and monitored barriers have records that the cache cannot write.
-            cache = None if layout.op in (*P2P_OPS, "monitored_barrier") else state.call_cache
+            # A monitored barrier has records that the cache cannot write.
+            cache = None if layout.op == "monitored_barrier" else state.call_cache
             key = native.PYTHON_KEY if cache else "BackendSelect"
             library.impl(qualified[6:], _kernel(operator, layout, cache), key, with_keyset=True)
             if cache:
@@ -127,16 +127,19 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
         operation = group_state.operations.get(key)
         if operation is None:
             operation = group_state.operations[key] = _define(recorder, group_state, *key)
+        tag = (0 if group_state.queues else args[tag_at]) if tag_at else None  # NCCL ignores tags
         if group_state.queues:
             is_sync = async_at is not None and len(args) > async_at and not args[async_at]
             call = CallArguments(group_state, operation, count, op, is_sync)
             thread.last = async_calls.record_call(recorder, call, caller, group, tensor.device)
         else:
-            pending = recorder.called(group_state, operation, count, caller, args[tag_at] if tag_at else None)
+            pending = recorder.called(group_state, operation, count, caller, tag)
             if timeout_at and len(args) > timeout_at and args[timeout_at] > 0:
                 thread.last = (pending[0], args[timeout_at])
-        if cache and state.intercept is None and caller and (dtype or is_barrier):
-            _cache_call(cache, recorder, group_state, group, op, operation, count, caller)
+        if cache and state.intercept is None and (caller or thread.serves_main):
+            _cache_call(
+                cache, recorder, group, CallArguments(group_state, operation, count, op, False), tag, caller
+            )
         return group_state
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -170,7 +173,7 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
         recorder.note(RETURNED if blocks else ACCEPTED, 0, pending[0])
         if thread.blocking:
             recorder.waiting(pending)
-        elif op == "all_reduce" and (caller is None or caller.f_code.co_name == _BACKWARD):
+        elif _is_ddps(op, caller):
             waits.at_end_of_backward(recorder, pending)
         return result
 
@@ -188,24 +191,27 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
 def _cache_call(
     cache: native.CallCache,
     recorder: Recorder,
-    group_state: GroupState,
     group: Any,
-    op: str,
-    operation: int,
-    count: int,
-    caller: FrameType,
+    call: CallArguments,
+    tag: int | None,
+    caller: FrameType | None,
 ) -> None:
     """Let the cache record this call from now on, if its records would always be the same."""
+    group_state, operation, count, op, _ = call
     pending, site = recorder.thread.last, recorder.steady_site(caller)
     queued = pending if type(pending) is async_calls.QueuedCall else None
     if not pending or not site or (queued and (queued.first or queued.has_blocking_wait or op == "barrier")):
         return
-    in_backward = op == "all_reduce" and not queued and caller.f_code.co_name == _BACKWARD
-    after = waits.at_end_of_backward if in_backward else None
+    after = waits.at_end_of_backward if not queued and _is_ddps(op, caller) else None
     is_sync = queued is not None and queued.is_sync
     cache.remember(
-        group, group_state, pending, after, operation, site, count != UNKNOWN, bool(queued), is_sync
+        group, group_state, pending, after, operation, site, tag, count != UNKNOWN, bool(queued), is_sync
     )
+
+
+def _is_ddps(op: str, caller: FrameType | None) -> bool:
+    """Whether C++ makes the call in a backward pass, as DDP's reducer does."""
+    return op == "all_reduce" and (caller is None or caller.f_code.co_name == _BACKWARD)
 
 
 def _measure(tensors: list[Any]) -> tuple[Any, int]:

@@ -154,10 +154,13 @@ class Recorder:
         thread.last = pending = (number, group_state.timeout_ms)
         return pending
 
-    def steady_site(self, frame: FrameType) -> int:
+    def steady_site(self, frame: FrameType | None) -> int:
         """The site of the call that was just recorded, or 0 if it depends on a loop's key."""
-        site = self.sites.at(frame, self.thread.label, self.thread.origin)
-        return 0 if self._loop_keys.get(site, True) else site
+        thread = self.thread
+        site = self.sites.at(frame, thread.label, thread.origin)
+        if self._loop_keys.get(site, True):
+            return 0
+        return self.sites.below_main_thread(site) if thread.serves_main and frame else site
 
     def rejected(self, pending: Pending, group_state: GroupState | None) -> None:
         """Record that a call raised before it started. Give its group, to take back its sequence number."""

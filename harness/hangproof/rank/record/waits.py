@@ -1,4 +1,4 @@
-"""Record when a rank starts and stops waiting for a call. No Work is held and no future is touched."""
+"""Record when a rank starts and stops waiting for a call. No Work is held here, and no future is touched."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -27,14 +27,18 @@ __tracebackhide__ = True  # pytest leaves these frames out of the job's tracebac
 _STARTS_WORK = ("all", "barrier", "broadcast", "gather", "scatter", "reduce", "send", "recv")
 _C10D_GLOBALS = vars(c10d)
 
+if TYPE_CHECKING:
+    _IfDropped = Callable[[int, Pending], Callable[[object], None]] | None
+
 
 def install() -> None:
     for name in list(vars(ProcessGroup)):
         if name.lstrip("_").startswith(_STARTS_WORK):
-            is_p2p = name.startswith(("send", "recv"))
-            wrapper = _remembering_work(getattr(ProcessGroup, name), is_p2p)
-            _replace(ProcessGroup, name, wrapper, is_also_in_cpp=not is_p2p)
-    _replace(Work, "wait", _recorded_wait(Work.wait), is_also_in_cpp=True)
+            if_dropped = _cancelling if name.startswith(("send", "recv")) else None
+            _replace(
+                ProcessGroup, name, _remembering_work(getattr(ProcessGroup, name), if_dropped), if_dropped
+            )
+    _replace(Work, "wait", _recorded_wait(Work.wait), None)
     wrap(ProcessGroup, "_start_coalescing", _start_batch)
     wrap(ProcessGroup, "_end_coalescing", _end_batch)
     wrap(dist, "_broadcast_coalesced", _blocking)
@@ -44,9 +48,9 @@ def install() -> None:
         wrap(Store, name, _store_wait)
 
 
-def _replace(owner: type, name: str, wrapper: Callable[..., Any], is_also_in_cpp: bool) -> None:
-    if is_also_in_cpp and state.call_cache:
-        wrapper = state.call_cache.wrap_method(name, getattr(owner, name), wrapper)
+def _replace(owner: type, name: str, wrapper: Callable[..., Any], if_dropped: _IfDropped) -> None:
+    if state.call_cache:
+        wrapper = state.call_cache.wrap_method(name, getattr(owner, name), wrapper, if_dropped)
     setattr(owner, name, wrapper)
 
 
@@ -65,7 +69,7 @@ def at_end_of_backward(recorder: Recorder, pending: Pending) -> None:
         queue(before)
 
 
-def _remembering_work(original: Callable[..., Any], is_p2p: bool) -> Callable[..., Any]:
+def _remembering_work(original: Callable[..., Any], if_dropped: _IfDropped) -> Callable[..., Any]:
     """Wrap a method that starts a call, to remember which call its Work belongs to."""
 
     def start(*args: Any, **kwargs: Any) -> Any:
@@ -79,8 +83,8 @@ def _remembering_work(original: Callable[..., Any], is_p2p: bool) -> Callable[..
         finally:
             thread.options = None
         if work is not None and thread.last is not None:
-            cancels = is_p2p and type(thread.last) is not QueuedCall
-            dropped = functools.partial(_dropped, id(work), thread.last) if cancels else None
+            is_queued = type(thread.last) is QueuedCall
+            dropped = if_dropped(id(work), thread.last) if if_dropped and not is_queued else None
             recorder.started[id(work)] = (weakref.ref(work, dropped), thread.last)
         return work
 
@@ -113,6 +117,11 @@ def _end_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return work
 
 
+def _cancelling(key: int, pending: Pending) -> Callable[[object], None]:
+    """gloo cancels a send or a recv whose Work is freed."""
+    return functools.partial(_dropped, key, pending)
+
+
 def _dropped(key: int, pending: Pending, _: object) -> None:
     if state.recorder and state.recorder.started.pop(key, None):
         state.recorder.note(records.DROPPED, index=pending[0])
@@ -126,10 +135,9 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(work, *args, **kwargs)
         pending, caller = started[1], sys._getframe().f_back
         timeout = milliseconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else 0
-        only_orders = type(pending) is QueuedCall and not timeout and pending.op != "barrier"
-        if only_orders:
-            assert type(pending) is QueuedCall
-            async_calls.note_stream_wait(recorder, pending)
+        if type(pending) is QueuedCall and not timeout and pending.op != "barrier":
+            if not pending.is_sync:  # which has held the stream already
+                async_calls.note_stream_wait(recorder, pending)
             recorder.started.pop(id(work), None)
             if not pending.has_blocking_wait:
                 return original(work, *args, **kwargs)

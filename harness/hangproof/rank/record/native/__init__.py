@@ -37,8 +37,13 @@ class CallCache(Protocol):
     def add_kernel(self, name: str, overload: str, data_at: int, group_at: int, reduce_op_at: int, /) -> None:
         """Put its kernel in front of an operator's Python one. `reduce_op_at` is -1 if there is none."""
 
-    def wrap_method(self, name: str, original: object, in_python: object, /) -> Callable[..., Any]:
-        """Its version of one of the wrappers in waits.py, which it falls back on."""
+    def wrap_method(
+        self, name: str, original: object, in_python: object, if_dropped: object, /
+    ) -> Callable[..., Any]:
+        """Its version of one of the wrappers in waits.py, which it falls back on.
+
+        `if_dropped`, unless it is None, makes the callback for a Work that is freed, from its id and its call.
+        """
 
     def forget(self) -> None:
         """Drop every cached call."""
@@ -51,6 +56,7 @@ class CallCache(Protocol):
         after_accepted: Callable[[Recorder, Pending], None] | None,
         operation: int,
         site: int,
+        tag: int | None,
         is_sized: bool,
         is_queued: bool,
         is_sync: bool,

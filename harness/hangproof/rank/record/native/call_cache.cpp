@@ -33,11 +33,14 @@ struct __attribute__((packed)) Record {
 #define FIELDS(X)                                                                                       \
   X(ProcessState, recorder) X(ProcessState, intercept)                                                  \
   X(Recorder, writer) X(Recorder, local) X(Recorder, started) X(Recorder, capture)                      \
-  X(Recorder, restate_at) X(Recorder, note) X(Recorder, rejected) X(Recorder, waiting)                  \
-  X(Recorder, waited)                                                                                   \
+  X(Recorder, restate_at) X(Recorder, note) X(Recorder, rejected)                                       \
+  X(Recorder, waited) X(Recorder, sites)                                                                \
+  X(Sites, at)                                                                                          \
   X(PerThread, state)                                                                                   \
   X(ThreadState, number) X(ThreadState, last) X(ThreadState, options) X(ThreadState, label)             \
   X(ThreadState, origin) X(ThreadState, blocking) X(ThreadState, serves_main) X(ThreadState, batch)     \
+  X(ThreadState, simulates)                                                                             \
+  X(QueuedCall, op) X(QueuedCall, is_sync) X(QueuedCall, batch) X(QueuedCall, has_blocking_wait)        \
   X(GroupState, next_sequence) X(GroupState, connected)                                                 \
   X(Writer, _ring) X(Writer, _written) X(Writer, _reserved)
 
@@ -88,7 +91,8 @@ struct CachedCall {
   Ref group;  // a weak reference. While it is alive, no other group has the address that is in the key
   Ref group_state, pending, after;
   uint32_t operation, site;
-  bool sized, queues, is_sync;
+  int64_t tag;  // of a send or a recv, which has no sequence number
+  bool is_p2p, sized, queues, is_sync;
 };
 
 struct Ledger {
@@ -105,7 +109,8 @@ struct Ledger {
     const uint64_t number = position + 1;
     writer.set(Writer::_written, integer(number));
     using Clock = std::chrono::system_clock;
-    const double now = site ? std::chrono::duration<double>(Clock::now().time_since_epoch()).count() : 0.0;
+    const double now =
+        site || detail ? std::chrono::duration<double>(Clock::now().time_since_epoch()).count() : 0.0;
     const Record record{number, kind, 0, own, site, detail, index, count, now, 0};
     auto* place = static_cast<char*>(ring.buf) + position % CAPACITY * sizeof(Record);
     std::memcpy(place, &record, sizeof(Record));
@@ -122,6 +127,8 @@ struct Ledger {
   Ref recorder, writer, local;
   Py_buffer ring{};
   std::unordered_map<std::string, CachedCall> cache;
+  std::unordered_map<std::string, uint32_t> wait_sites;  // by the stack
+  PyThreadState* main_thread = nullptr;                  // once it has made a call
 };
 
 // None of these is ever freed: another thread may be in a call, and exit has no GIL to free them with.
@@ -154,7 +161,7 @@ void append(std::string& key, T value) {
 
 // Python keeps the code objects of every site alive, so their addresses are not reused.
 void append_stack(std::string& key, PyFrameObject* frame) {
-  for (Py_INCREF(frame); frame;) {
+  for (Py_XINCREF(frame); frame;) {
     PyCodeObject* code = PyFrame_GetCode(frame);
     append(key, code);
     Py_DECREF(code);
@@ -167,6 +174,16 @@ void append_stack(std::string& key, PyFrameObject* frame) {
     Py_DECREF(frame);
     frame = back;
   }
+}
+
+// Autograd's thread works for the main one, which waits in `backward`. Its calls are placed at that line.
+bool append_main_stack(std::string& key, const Ledger& ledger) {
+  PyFrameObject* frame = ledger.main_thread ? PyThreadState_GetFrame(ledger.main_thread) : nullptr;
+  if (!frame) return false;
+  const Ref owned(reinterpret_cast<PyObject*>(frame));
+  append(key, ledger.main_thread);  // where the one stack ends and the other begins
+  append_stack(key, frame);
+  return true;
 }
 
 int64_t measure(const c10::IValue& value, const at::Tensor*& last) {
@@ -185,15 +202,20 @@ struct RecordedCall {
 
   void accepted() const {
     ledger->note(ACCEPTED, thread, number);
-    if (cached.queues && (cached.is_sync || thread[ThreadState::options].is_none()))
-      ledger->note(HELD, thread, number);
+    if (cached.queues) {
+      if (const Ref batch = thread[ThreadState::batch]; !batch.is_none()) {
+        if (PyList_Append(batch, integer(number))) throw Failed{};
+      } else if (cached.is_sync || thread[ThreadState::options].is_none()) {
+        ledger->note(HELD, thread, number);
+      }
+    }
     if (!cached.after.is_none())
       Ref(PyObject_CallFunctionObjArgs(cached.after, ledger->recorder.get(), pending.get(), nullptr));
   }
 
   void rejected() const {
     Ref(PyObject_CallFunction(ledger->recorder[Recorder::rejected], "OO", pending.get(),
-                              cached.group_state.get()));
+                              cached.is_p2p ? Py_None : cached.group_state.get()));
   }
 };
 
@@ -236,17 +258,20 @@ class Kernel : public c10::OperatorKernel {
   RecordedCall* record(c10::ArrayRef<c10::IValue> arguments) const {
     missed_key.clear();
     Ledger* ledger = active();
+    if (!ledger || !Ref::to(process_state)[ProcessState::intercept].is_none()) return nullptr;
     PyFrameObject* frame = PyEval_GetFrame();
-    if (!ledger || !frame || !Ref::to(process_state)[ProcessState::intercept].is_none()) return nullptr;
     const Ref thread = ledger->local[PerThread::state];
-    if (thread[ThreadState::blocking].is_true() || thread[ThreadState::serves_main].is_true() ||
-        !thread[ThreadState::batch].is_none() || !ledger->recorder[Recorder::capture].is_none() ||
+    const bool serves_main = thread[ThreadState::serves_main].is_true();
+    if (!serves_main && thread[ThreadState::number].number() == 0) ledger->main_thread = PyThreadState_Get();
+    if ((!frame && !serves_main) || thread[ThreadState::blocking].is_true() ||
+        thread[ThreadState::simulates].is_true() || !ledger->recorder[Recorder::capture].is_none() ||
         is_handling_an_exception())
       return nullptr;
     const at::Tensor* tensor = nullptr;
     const int64_t count = measure(arguments[data_], tensor);
     if (!tensor) return nullptr;
-    std::string key = key_of(arguments, *tensor, thread, frame);
+    std::string key = key_of(arguments, *tensor, count == 0, thread, frame);
+    if (serves_main && !append_main_stack(key, *ledger)) return nullptr;
     const auto found = ledger->cache.find(key);
     if (found == ledger->cache.end()) {
       missed_key = std::move(key);
@@ -261,24 +286,25 @@ class Kernel : public c10::OperatorKernel {
     if (ledger->writer[Writer::_written].number() + 1 >= ledger->recorder[Recorder::restate_at].number())
       return nullptr;
     const Ref pending = copy_of(cached.pending);
-    const int64_t sequence = cached.group_state[GroupState::next_sequence].number();
+    const int64_t sequence = cached.is_p2p ? cached.tag : cached.group_state[GroupState::next_sequence].number();
     const int64_t number =
         ledger->write(CALLED, thread, cached.site, cached.operation, sequence, cached.sized ? count : UNKNOWN);
     if (!number) return nullptr;
-    cached.group_state.set(GroupState::next_sequence, integer(sequence + 1));
+    if (!cached.is_p2p) cached.group_state.set(GroupState::next_sequence, integer(sequence + 1));
     PyTuple_SET_ITEM(pending.get(), 0, PyLong_FromLongLong(number));
     thread.set(ThreadState::last, pending);
     return new RecordedCall{ledger, thread, pending, cached, number};
   }
 
   // All that the Python kernel looks at, but for the number of elements.
-  std::string key_of(c10::ArrayRef<c10::IValue> arguments, const at::Tensor& tensor, const Ref& thread,
-                     PyFrameObject* frame) const {
+  std::string key_of(c10::ArrayRef<c10::IValue> arguments, const at::Tensor& tensor, bool is_empty,
+                     const Ref& thread, PyFrameObject* frame) const {
     std::string key;
     key.reserve(1024);
     append(key, this);
     append(key, tensor.scalar_type());
     append(key, tensor.device().type());
+    append(key, is_empty);
     append(key, arguments[group_].toObjectRef().getSlot(0).internalToPointer());
     if (reduce_op_ >= 0) {
       const auto held = arguments[reduce_op_].toObjectRef().getSlot(0).toCapsule();
@@ -289,6 +315,7 @@ class Kernel : public c10::OperatorKernel {
       if (argument.isBool()) append(key, argument.toBool());
       if (argument.isIntList()) append(key, argument.toListRef().empty());
     }
+    append(key, thread[ThreadState::batch].is_none());
     append(key, PyObject_Hash(thread[ThreadState::label]));
     append(key, thread[ThreadState::origin].number());
     append_stack(key, frame);
@@ -328,50 +355,109 @@ Ref checked(PyObject* result, const Action& tidy) {
   return Ref(result);
 }
 
-// These two do as `start` and `wait` in waits.py. `both` has the original method, and that Python wrapper.
-PyObject* start(PyObject* both, PyObject* args, PyObject* keywords) try {
+// A method that is wrapped here: torch's own, its wrapper in waits.py, and `wrap_method`'s `if_dropped`.
+struct Method {
+  explicit Method(PyObject* parts)
+      : original(PyTuple_GET_ITEM(parts, 0)),
+        in_python(PyTuple_GET_ITEM(parts, 1)),
+        if_dropped(PyTuple_GET_ITEM(parts, 2)) {}
+  PyObject *original, *in_python, *if_dropped;
+};
+
+bool is_queued(const Ref& pending) { return !PyTuple_CheckExact(pending.get()); }
+int64_t number_of(const Ref& pending) { return PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 0)); }
+
+// As `start` in waits.py.
+PyObject* start(PyObject* parts, PyObject* args, PyObject* keywords) try {
+  const Method method(parts);
   Ledger* ledger = active();
   const Py_ssize_t size = PyTuple_GET_SIZE(args);
-  if (!ledger || !size) return PyObject_Call(PyTuple_GET_ITEM(both, 0), args, keywords);
+  if (!ledger || !size) return PyObject_Call(method.original, args, keywords);
   const Ref thread = ledger->local[PerThread::state];
   thread.set(ThreadState::last, Py_None);
   thread.set(ThreadState::options, PyTuple_GET_ITEM(args, size - 1));
   const auto forget_options = [&] { thread.set(ThreadState::options, Py_None); };
-  const Ref work = checked(PyObject_Call(PyTuple_GET_ITEM(both, 0), args, keywords), forget_options);
+  const Ref work = checked(PyObject_Call(method.original, args, keywords), forget_options);
   forget_options();
   const Ref pending = thread[ThreadState::last];
   if (!work.is_none() && !pending.is_none()) {
-    const Ref entry(PyTuple_Pack(2, Ref(PyWeakref_NewRef(work, nullptr)).get(), pending.get()));
-    if (PyDict_SetItem(ledger->recorder[Recorder::started], Ref(PyLong_FromVoidPtr(work)), entry))
-      throw Failed{};
+    const Ref id(PyLong_FromVoidPtr(work));
+    const Ref callback = method.if_dropped == Py_None || is_queued(pending)
+                             ? Ref::to(Py_None)
+                             : Ref(PyObject_CallFunctionObjArgs(method.if_dropped, id.get(), pending.get(), nullptr));
+    const Ref entry(PyTuple_Pack(2, Ref(PyWeakref_NewRef(work, callback)).get(), pending.get()));
+    if (PyDict_SetItem(ledger->recorder[Recorder::started], id, entry)) throw Failed{};
   }
   return release(work);
 } catch (const Failed&) {
   return nullptr;
 }
 
-PyObject* wait_for(PyObject* both, PyObject* args, PyObject* keywords) try {
-  const auto in_python = [&] { return PyObject_Call(PyTuple_GET_ITEM(both, 1), args, keywords); };
+// Whether a wait for this queued call only makes the stream wait. Then `note_stream_wait` has all that there is to do.
+bool only_orders_streams(const Ref& queued) {
+  return !queued[QueuedCall::has_blocking_wait].is_true() &&
+         PyUnicode_CompareWithASCIIString(queued[QueuedCall::op], "barrier") != 0;
+}
+
+void note_stream_wait(const Ledger& ledger, const Ref& thread, const Ref& queued) {
+  const Ref batch = queued[QueuedCall::batch];
+  if (!PyTuple_GET_SIZE(batch.get())) ledger.note(HELD, thread, number_of(queued));
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(batch.get()); i++)
+    ledger.note(HELD, thread, PyLong_AsLongLong(PyTuple_GET_ITEM(batch.get(), i)));
+}
+
+// 0 if it is not known yet. The next wait on this line will find it.
+uint32_t site_of_wait(Ledger& ledger, PyFrameObject* frame) {
+  std::string key;
+  append_stack(key, frame);
+  if (const auto found = ledger.wait_sites.find(key); found != ledger.wait_sites.end()) return found->second;
+  PyObject* site = PyObject_CallMethodOneArg(ledger.recorder[Recorder::sites], Sites::at, (PyObject*)frame);
+  if (!site) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw Failed{};
+    PyErr_Clear();  // the Python wrapper will meet it again, and give up recording
+    return 0;
+  }
+  if (ledger.wait_sites.size() >= MAX_CACHED) ledger.wait_sites.clear();
+  ledger.wait_sites[key] = Ref(site).number();
+  return 0;
+}
+
+// As `wait` in waits.py, for a wait without a timeout.
+PyObject* wait_for(PyObject* parts, PyObject* args, PyObject* keywords) try {
+  const Method method(parts);
+  const auto in_python = [&] { return PyObject_Call(method.in_python, args, keywords); };
   Ledger* ledger = active();
-  if (!ledger || PyTuple_GET_SIZE(args) != 1 || keywords || PyEval_GetGlobals() != c10d_globals)
-    return in_python();
+  PyFrameObject* frame = PyEval_GetFrame();
+  if (!ledger || !frame || PyTuple_GET_SIZE(args) != 1 || keywords) return in_python();
   PyObject* work = PyTuple_GET_ITEM(args, 0);
   const Ref started = ledger->recorder[Recorder::started], id(PyLong_FromVoidPtr(work));
   PyObject* entry = PyDict_GetItem(started, id);
   if (!entry) return in_python();
-  const Ref pending = Ref::to(PyTuple_GET_ITEM(entry, 1));
-  if (!PyTuple_CheckExact(pending.get()) || referent(PyTuple_GET_ITEM(entry, 0)).get() != work)
-    return in_python();
+  const Ref pending = Ref::to(PyTuple_GET_ITEM(entry, 1)), weak = Ref::to(PyTuple_GET_ITEM(entry, 0));
+  if (referent(weak).get() != work) return in_python();
   const Ref thread = ledger->local[PerThread::state];
-  const int64_t call = PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 0));
-  const int64_t timeout_ms = PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 1));
-  if (Ref(PyObject_CallNoArgs(count_threads)).number() ||
-      !ledger->write(WAITING, thread, 0, 0, call, timeout_ms))
-    Ref(PyObject_CallMethodOneArg(ledger->recorder, Recorder::waiting, pending));
-  const Ref result = checked(PyObject_Call(PyTuple_GET_ITEM(both, 0), args, nullptr), [&] {
+  const auto forget_work = [&] {
+    if (PyDict_DelItem(started, id)) PyErr_Clear();
+  };
+
+  if (is_queued(pending)) {
+    if (!only_orders_streams(pending)) return in_python();
+    if (!pending[QueuedCall::is_sync].is_true()) note_stream_wait(*ledger, thread, pending);
+    forget_work();
+    return PyObject_Call(method.original, args, nullptr);
+  }
+
+  // torch's synchronous functions wait where they called, so the stack is already known.
+  const bool is_torch = PyEval_GetGlobals() == c10d_globals;
+  const uint32_t site = is_torch ? 0 : site_of_wait(*ledger, frame);
+  if (!is_torch && !site) return in_python();
+  const int64_t call = number_of(pending), timeout_ms = PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 1));
+  const uint32_t other_threads = Ref(PyObject_CallNoArgs(count_threads)).number();
+  if (!ledger->write(WAITING, thread, site, other_threads, call, timeout_ms)) return in_python();
+  const Ref result = checked(PyObject_Call(method.original, args, nullptr), [&] {
     Ref(PyObject_CallFunction(ledger->recorder[Recorder::waited], "OO", pending.get(), Py_True));
   });
-  if (PyDict_DelItem(started, id)) PyErr_Clear();
+  forget_work();
   ledger->note(RETURNED, thread, call);
   return release(result);
 } catch (const Failed&) {
@@ -379,31 +465,34 @@ PyObject* wait_for(PyObject* both, PyObject* args, PyObject* keywords) try {
 }
 
 PyObject* wrap_method(PyObject*, PyObject* args) try {
-  PyObject *original, *in_python;
+  PyObject *original, *in_python, *if_dropped;
   const char* name;
-  if (!PyArg_ParseTuple(args, "sOO", &name, &original, &in_python)) return nullptr;
+  if (!PyArg_ParseTuple(args, "sOOO", &name, &original, &in_python, &if_dropped)) return nullptr;
   const auto function = reinterpret_cast<PyCFunction>(
       reinterpret_cast<void (*)()>(std::strcmp(name, "wait") ? start : wait_for));
   auto* definition = new PyMethodDef{strdup(name), function, METH_VARARGS | METH_KEYWORDS, nullptr};
-  return PyInstanceMethod_New(Ref(PyCFunction_New(definition, Ref(PyTuple_Pack(2, original, in_python)))));
+  const Ref parts(PyTuple_Pack(3, original, in_python, if_dropped));
+  return PyInstanceMethod_New(Ref(PyCFunction_New(definition, parts)));
 } catch (const Failed&) {
   return nullptr;
 }
 
 PyObject* remember(PyObject*, PyObject* args) try {
-  PyObject *group, *group_state, *pending, *after;
+  PyObject *group, *group_state, *pending, *after, *tag;
   unsigned operation, site;
   int sized, queues, is_sync;
-  if (!PyArg_ParseTuple(args, "OOO!OIIppp", &group, &group_state, &PyTuple_Type, &pending, &after, &operation,
-                        &site, &sized, &queues, &is_sync))
+  if (!PyArg_ParseTuple(args, "OOO!OIIOppp", &group, &group_state, &PyTuple_Type, &pending, &after, &operation,
+                        &site, &tag, &sized, &queues, &is_sync))
     return nullptr;
   const std::string key = std::exchange(missed_key, {});
   if (Ledger* ledger = key.empty() ? nullptr : active()) {
     if (ledger->cache.size() >= MAX_CACHED) ledger->cache.clear();
     ledger->cache.erase(key);
     const Ref weak(PyWeakref_NewRef(group, nullptr));
+    const bool is_p2p = tag != Py_None;
     ledger->cache.emplace(key, CachedCall{weak, Ref::to(group_state), Ref::to(pending), Ref::to(after),
-                                          operation, site, !!sized, !!queues, !!is_sync});
+                                          operation, site, is_p2p ? PyLong_AsLongLong(tag) : 0, is_p2p,
+                                          !!sized, !!queues, !!is_sync});
   }
   Py_RETURN_NONE;
 } catch (const Failed&) {
