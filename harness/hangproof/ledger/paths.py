@@ -52,7 +52,8 @@ def decode_way(entry: Mapping[str, Any]) -> Turn:
 
 def decode(data: bytes, ways: Mapping[int, Way]) -> tuple[list[Turn], bool]:
     """The turns that survive, oldest first, and whether those are all."""
-    found = ((int(match[1]), match) for match in _LINE.finditer(data) if _starts_a_line(match))
+    written = data.rstrip(b"\0")  # most of the file may be unused, and slow to search
+    found = ((int(match[1]), match) for match in _LINE.finditer(written) if _starts_a_line(match))
     lines = sorted(found, key=lambda line: line[0])
     # The line that the newest has overwritten in part has lost digits, and so is not one of these.
     start = len(lines) - 1

@@ -185,10 +185,11 @@ class Monitor:
             return False
         return self.inspector.is_at_a_prompt(pids)
 
-    def sample_stacks(self, ranks: set[int]) -> Hashable:
+    def sample_stacks(self, ranks: set[int], only_main: bool = False) -> Hashable:
         """A value that changes with these ranks' stacks."""
         pids = [rank.pid for rank in self.living(self.current) if rank.rank in ranks]
-        return tuple(map(tuple, self.inspector.stacks(pids, children=False).values()))
+        by_rank = self.inspector.stacks(pids, children=False).values()
+        return tuple(tuple(threads[:1] if only_main else threads) for threads in by_rank)
 
     def take_stacks(self, children: bool, ending: Ending | None = None) -> None:
         """Add the stacks to the picture, and save it. With an ending, this node's part then stays as it is."""

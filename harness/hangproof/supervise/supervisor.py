@@ -70,7 +70,7 @@ class Supervisor:
         self._proofs: weakref.WeakKeyDictionary[Attempt, ProofTimer] = weakref.WeakKeyDictionary()
         limit = job.limits.stall or DEFAULT_STALL
         self._stall = StallTimer(limit, monitor.work, monitor.sample_stacks, monitor.is_paused)
-        self._spin = SpinTimer(limit, monitor.sample_stacks)
+        self._spin = SpinTimer(limit, functools.partial(monitor.sample_stacks, only_main=True))
         self._waits, self._grace = WaitTimer(limit), min(job.grace, limit)
         self._reported: _Reported | None = None
         self._since_crash, self._since_ignored, self._since_exit = Since(), Since(), Since()
@@ -120,7 +120,7 @@ class Supervisor:
         started = now = self._clock()
         stopwatch = Stopwatch(now)
         while not self._signals:
-            self._launcher.wait(poll_seconds(now - started, self._clock() - now))
+            monitor.sleep(poll_seconds(now - started, self._clock() - now), self._signals)
             now = self._clock()
             monitor.refresh()
             if self._signals:

@@ -17,8 +17,8 @@ _FOR_LATE_RANKS = 0.6
 _FOR_THE_SYMPTOM = 0.2
 # A host that is still inside a call may be about to have it rejected.
 _FOR_A_REJECTION = 0.6
-# A rank's ledger may show a wait that has just ended.
-_FOR_A_STALE_WAIT = 0.1
+# A rank's ledger may show a wait that has just ended, as ledgers are read one after another.
+_FOR_A_STALE_WAIT = 0.05
 # gloo raises when a peer has gone, and the job may catch that and go on.
 _FOR_A_LOST_CONNECTION = 0.3
 _BETWEEN_THREAD_CHECKS = 0.5

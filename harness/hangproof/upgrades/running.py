@@ -98,7 +98,7 @@ def _run_command(
 
 def _run(job: Job, out: Path | None, reused: bool = False) -> session_result.Result:
     try:
-        ran = live.run(job, out, home=Path.cwd(), echo=False, reused=reused)
+        ran = live.run(job, out, home=Path.cwd(), echo=False, reused=reused, build_recorder=False)
     except ImportFailed as error:
         raise Unavailable("cannot-import", str(error)) from None
     except HangproofError as error:
