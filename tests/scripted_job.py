@@ -34,13 +34,30 @@ class Rank:
             self._ledger.define("formed", backends=["gloo"])
 
     def enter(self, op, line, peer=-1):
+        self._call(op, line, peer)
+        self._ledger.write(records.ACCEPTED, index=self._open)
+        self._ledger.write(records.WAITING, index=self._open, count=1_800_000)
+
+    def enqueue(self, op, line, peer=-1, returns=True):
+        """A synchronous NCCL call. Unless it `returns`, the host stays inside it."""
+        self._group = self._group._replace(backend="nccl")
+        self._call(op, line, peer)
+        self._ledger.write(records.PLACED, 0, 0, self._ledger.define("device", name=""), self._open)
+        if returns:
+            self._ledger.write(records.ACCEPTED, index=self._open)
+            self._ledger.write(records.HELD, index=self._open)
+
+    def reject(self):
+        self._ledger.write(records.REJECTED, index=self._open)
+        self._seq -= 1
+
+    def _call(self, op, line, peer):
         ledger, self.line = self._ledger, line
         site = ledger.define("site", stack=[Frame(FILE, line, "main")], label="", origin=())
-        operation = ledger.define("operation", **Operation(op, self._group, "float32", 4, "", peer)._asdict())
+        arguments = Operation(op, self._group, "float32", 4, "", peer, timeout=600.0 * self._group.queues)
+        operation = ledger.define("operation", **arguments._asdict())
         self._open = ledger.write(records.CALLED, 0, site, operation, self._seq, 4)
         self._seq += 1
-        ledger.write(records.ACCEPTED, index=self._open)
-        ledger.write(records.WAITING, index=self._open, count=1_800_000)
 
     def leave(self):
         self._ledger.write(records.RETURNED, index=self._open)
