@@ -18,11 +18,8 @@ ONLY_ON_GLOO = (
 
 
 def marks_of(case):
-    """Every case is replayed in tests/judge, and runs on gloo. `make test` runs the quick ones here too."""
-    if case.scenario.name == "log_dir_rank_zero":
-        is_quick = case.eager
-    else:
-        is_quick = not (case.fixed or case.uses_lightning or case.ends_at_the_stall_limit)
+    """Every case is replayed in tests/judge, and runs on gloo and on the stand-in. `make test` runs a few here."""
+    is_quick = case.scenario.name in ("uneven_sampler", "new_group_members_only")
     return [] if is_quick else [pytest.mark.exhaustive]
 
 

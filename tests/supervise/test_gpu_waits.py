@@ -69,6 +69,16 @@ def test_a_call_that_keeps_its_host_counts_once_it_has_lasted(tmp_path, is_rejec
     assert (verdict.outcome, job.closed_at) == (("pass", near(5)) if is_rejected else ("hang", near(0.6)))
 
 
+def test_a_first_call_may_be_rejected_after_its_group_has_taken_long_to_connect(tmp_path):
+    job = ScriptedJob(tmp_path, False)
+    zero, one = job.add_ranks()
+    zero.enqueue("broadcast", line=5, peer=0, returns=False)
+    one.enqueue("all_reduce", line=6, returns=False)
+    job.at(10, zero.reject, lambda: zero.enqueue("all_reduce", line=6), one.leave)
+    job.at(15, zero.exit, one.exit)
+    assert (job.supervise().verdict.outcome, job.closed_at) == ("pass", near(15))
+
+
 @pytest.mark.parametrize(("exits_at", "outcome", "ends_at"), [(15, "desync", 15), (500, "hang", 20)])
 def test_a_sender_whose_peer_has_left_is_reported_at_once_but_gets_the_stall_limit(
     tmp_path, exits_at, outcome, ends_at

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 
 from hangproof.judge import batches, nccl_startup
 from hangproof.judge.proofs import device_waits, matching, stream_replay, wait_graph
-from hangproof.model.history import Call, History, State, Wait
+from hangproof.model.history import Call, History, Wait
 from hangproof.supervise.activity import Work
 
 # A proof needs no waiting, but the blame is better once every rank has shown what it does.
@@ -74,7 +74,7 @@ class ProofTimer:
                 return seconds >= _FOR_LATE_RANKS
             return matching.leads_to_deadlock(history, mismatch) or seconds >= _FOR_THE_SYMPTOM
         entered = matching.mismatch_in_entered_calls(history)
-        if self._since_entered(entered, now) >= _FOR_A_REJECTION and entered and _has_connected(entered):
+        if self._since_entered(entered, now) >= _FOR_A_REJECTION and entered:
             return True
         suspects = wait_graph.endless_waits(history, but_for_threads=True)
         seconds = self._since_wait(suspects[0].call if suspects else None, now)
@@ -91,11 +91,6 @@ class ProofTimer:
         return not {wait.call for wait in suspects}.isdisjoint(
             w.call for w in wait_graph.endless_waits(history)
         )
-
-
-def _has_connected(mismatch: matching.Mismatch) -> bool:
-    """A group may take long to connect in its first call, and torch checks some arguments only after that."""
-    return mismatch.one.seq > 0 or any(call.state != State.CALLED for call in (mismatch.one, mismatch.other))
 
 
 def _patience(history: History) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangproof.judge.proofs import matching, stream_replay, wait_graph
-from hangproof.model.history import Call, History, RankLog, Wait
+from hangproof.model.history import Call, History, RankLog, State, Wait
 from hangproof.model.operations import UNKNOWN
 
 
@@ -16,11 +16,16 @@ def may_be_buffered(call: Call) -> bool:
 
 
 def may_run_on(history: History) -> bool:
-    """Whether all that is wrong is such a call, so that its rank may still be finishing its work."""
-    endless = wait_graph.endless_waits(history)
-    if not endless or matching.mismatches(history) or matching.mismatch_in_entered_calls(history):
+    """Whether a job that is shown to be broken may yet go on by itself."""
+    if matching.mismatches(history):
         return False
-    return all(may_be_buffered(wait.call) and not history.ranks[wait.call.rank].exiting for wait in endless)
+    if entered := matching.mismatch_in_entered_calls(history):
+        # A group may take long to connect in its first call, and torch checks some arguments only after that.
+        return entered.one.seq == 0 and entered.one.state == entered.other.state == State.CALLED
+    endless = wait_graph.endless_waits(history)
+    return bool(endless) and all(
+        may_be_buffered(wait.call) and not history.ranks[wait.call.rank].exiting for wait in endless
+    )
 
 
 def ranks_behind_a_kernel(history: History) -> set[int]:
