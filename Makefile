@@ -47,7 +47,8 @@ test-stand-in: $(STAND_IN_RELEASES:%=$(STAND_INS)/%/built)
 		PATH="$(STAND_INS)/$$release/bin:$$PATH" pytest -m "gpu or multigpu" --hangproof-require-gpus $(ONLY) || status=1; \
 	done; exit $$status
 
-test-stand-in-quick: $(STAND_INS)/$(STAND_IN_LATEST)/built
+# 2.14.1 has both of torch's NCCL classes: the older as `nccl`, and the newer as `nccl2`.
+test-stand-in-quick: $(STAND_INS)/$(or $(TORCH),2.14.1)/built
 	PATH="$(<D)/bin:$$PATH" pytest tests/gpu -m "(gpu or multigpu) and not (slow or exhaustive)" --hangproof-require-gpus
 
 test-releases: install

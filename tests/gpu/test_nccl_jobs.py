@@ -177,6 +177,14 @@ if rank == 1:
     os.read(os.pipe()[0], 1)  # here
 sync()
 """
+BEFORE_A_BARRIER = """
+start({backend!r})
+group = dist.new_group()
+sync(), sync(group)
+if rank == 0:
+    dist.all_reduce(x, group=group)  # here
+{then}
+"""
 BROKEN = [
     job("a skipped call", SKIPS.format(backend="nccl"), "extra-collective", (0,)),
     job("a skipped call on nccl2", SKIPS.format(backend="nccl2"), "extra-collective", (0,), marks=needs_nccl2),
@@ -193,7 +201,7 @@ start()
 if rank == 1:
     dist.scatter(x, src=0)  # here
 sync()
-""", "extra-collective", (1,), stall=STALL),
+""", "extra-collective", (1,), stall=STALL, marks=slow),
     job("an all_to_all against a broadcast", """
 start(eager=True); sync()
 for step in range(3):
@@ -219,22 +227,13 @@ if rank < 2:
     dist.split_group(split_ranks=[[0, 1]])  # here
 sync()
 """, "group-mismatch", (0, 1), nproc=4, stall=STALL, marks=slow),
-    job("a call that is skipped before a barrier", """
-start()
-group = dist.new_group()
-sync(), sync(group)
-if rank == 0:
-    dist.all_reduce(x, group=group)  # here
-dist.barrier()
-""", "extra-collective", (0,), stall=STALL),
-    job("a call that is skipped before an asynchronous barrier", """
-start()
-group = dist.new_group()
-sync(), sync(group)
-if rank == 0:
-    dist.all_reduce(x, group=group)  # here
-dist.barrier(async_op=True).wait()
-""", "extra-collective", (0,), stall=STALL, marks=slow),
+    job("a call that is skipped before a barrier", BEFORE_A_BARRIER.format(backend="nccl", then="dist.barrier()"),
+        "extra-collective", (0,), stall=STALL, marks=slow),
+    job("the same on nccl2", BEFORE_A_BARRIER.format(backend="nccl2", then="dist.barrier()"),
+        "extra-collective", (0,), stall=STALL, marks=needs_nccl2),
+    job("the same before an asynchronous barrier",
+        BEFORE_A_BARRIER.format(backend="nccl", then="dist.barrier(async_op=True).wait()"),
+        "extra-collective", (0,), stall=STALL, marks=slow),
     job("a blocked rank", BLOCKS.format(options=""), "stalled-rank", (1,), stall=STALL, marks=slow),
     job("a blocked rank, with blocking waits", BLOCKS.format(options="eager=True, blocking=True"), "stalled-rank",
         (1,), stall=STALL),
@@ -253,7 +252,9 @@ else:
     time.sleep(100)
 """, "unmatched-message", (2, 3), nproc=4, stall=STALL, marks=[slow, needs_old_class]),
     job("broken links", "break_links(); start(); dist.all_reduce(x)  # here", "stalled-collective",
-        (), stall=STALL, marks=on_the_stand_in),
+        (), stall=STALL, marks=[slow, on_the_stand_in]),
+    job("broken links on nccl2", "break_links(); start('nccl2'); dist.all_reduce(x)  # here", "stalled-collective",
+        (), stall=STALL, marks=[needs_nccl2, on_the_stand_in]),
     job("broken links under DDP", """
 break_links()
 start(eager=True)

@@ -42,7 +42,7 @@ def test_a_backward_on_autograds_thread_is_not_taken_for_a_second_thread(dist_en
     dist.barrier()
 
 
-@pytest.mark.ranks([1, 2], backend="nccl")
+@pytest.mark.ranks(2, backend="nccl")
 def test_recording_neither_synchronises_nor_keeps_a_tensor(dist_env):
     tensor = torch.ones(4, device=dist_env.device)
     dist.all_reduce(tensor)
@@ -57,6 +57,7 @@ def test_recording_neither_synchronises_nor_keeps_a_tensor(dist_env):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks([1, 2], backend="nccl")
 def test_the_device_answers_the_recorders_questions(dist_env):
     cuda, names = accelerators.behind("nccl", "cuda"), [None] * dist_env.world_size

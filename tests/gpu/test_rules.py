@@ -121,6 +121,7 @@ def test_only_a_rank_that_gives_data_may_run_on_without_its_peer(op, peer, runs_
     leave(history, 1)
     assert is_provable(history)
     assert device_waits.may_run_on(history) == runs_on
+    assert diagnose(history, Ending("proof")).certain != runs_on
 
 
 def test_a_wait_is_behind_a_kernel_only_if_no_peer_is_lacking():

@@ -9,7 +9,7 @@ from hangproof.judge import batches, deadlocks, failures, finished, nccl_startup
 from hangproof.judge.blame import divergence
 from hangproof.judge.blame.finding import finding_of
 from hangproof.judge.places import call_lines, current_lines, lines_outside_ranks, places_of
-from hangproof.judge.proofs import matching, stream_replay, wait_graph
+from hangproof.judge.proofs import device_waits, matching, stream_replay, wait_graph
 from hangproof.judge.proofs.matching import Mismatch
 from hangproof.model import causes, notes
 from hangproof.model.causes import Cause
@@ -31,6 +31,8 @@ def diagnose(history: History, ending: Ending, backend: str | None = None) -> Fi
         or _failed_or_stuck(history, ending)
         or finished.diagnose(history, backend)
     )
+    if found.outcome == Outcome.HANG and found.certain and device_waits.may_run_on(history):
+        found = replace(found, certain=False)
     found = found.with_notes(*watchdog.notes(history), *ledger_gaps(history))
     if history.absent and found.cause not in (Cause.MISSING_RECORD, Cause.RENDEZVOUS):
         return found.with_notes(notes.NoRecord(history.absent_nodes))

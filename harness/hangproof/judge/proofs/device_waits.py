@@ -17,15 +17,13 @@ def may_be_buffered(call: Call) -> bool:
 
 def may_run_on(history: History) -> bool:
     """Whether a job that is shown to be broken may yet go on by itself."""
-    if matching.mismatches(history):
+    if not any(log.has_queued for log in history.ranks.values()) or matching.mismatches(history):
         return False
     if entered := matching.mismatch_in_entered_calls(history):
         # A group may take long to connect in its first call, and torch checks some arguments only after that.
         return entered.one.seq == 0 and entered.one.state == entered.other.state == State.CALLED
     endless = wait_graph.endless_waits(history)
-    return bool(endless) and all(
-        may_be_buffered(wait.call) and not history.ranks[wait.call.rank].exiting for wait in endless
-    )
+    return bool(endless) and all(may_be_buffered(wait.call) for wait in endless)
 
 
 def ranks_behind_a_kernel(history: History) -> set[int]:
