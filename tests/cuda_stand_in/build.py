@@ -41,6 +41,7 @@ def install_torch(environment: Environment, release: str) -> None:
     """Download torch, unless an earlier build got that far."""
     pinned = libraries.SOURCES / f"requirements-{release}.txt"
     requirement = pinned.read_text() if pinned.exists() else f"torch=={release}\n"
+    requirement = requirement.replace("==", "===")  # or pip would prefer a `+cpu` build, where it finds one
     wanted, installed = environment.root / "torch-wanted.txt", environment.root / "torch-installed.txt"
     if not installed.exists() or installed.read_text() != requirement:
         venv.create(environment.root, clear=True, symlinks=True)
