@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
-from hangproof.ledger import definitions, paths, plain_files, records, ring
+from hangproof.ledger import definitions, paths, plain_files, records, ring, stretches
 from hangproof.ledger.records import ACCEPTED, CALLED, HELD, RECORD, RETURNED, WAITING
 from hangproof.ledger.ring import Record
 from hangproof.model.frames import Frame
 from hangproof.model.history import Call, CallSite, Firing, Flag, History, Placement, RankLog, State, Wait
 from hangproof.model.job import STOP_SIGNALS
 from hangproof.model.operations import MODULE_FORWARD, STORE_WAIT, UNKNOWN, Operation, Raised
+from hangproof.model.packed_history import PackedHistory, Stretch
 from hangproof.model.paths import Path, Turn, Way
 
 _OPEN_CALLS = 4096  # calls that may still be waited for
@@ -42,6 +45,7 @@ class Reader:
         self._definitions_read = 0
         self._signals_read = 0
         self._calls: dict[int, Call] = {}
+        self._packed: list[tuple[stretches.Packed, Stretch]] = []
         self._handling: dict[int, Raised] = {}
         self._step = 0
         self._epoch = UNKNOWN
@@ -63,7 +67,9 @@ class Reader:
             if first > self.position + 1:
                 log.wrapped = True
                 log.waits.clear()
-            fresh = RECORD.iter_unpack(data)
+            fresh: Iterator[Record] = RECORD.iter_unpack(data)
+            if isinstance(history, PackedHistory):
+                fresh = chain.from_iterable(self._between_stretches(data, history, log))
             while failed := self._apply_all(fresh, history, log):
                 if limit is not None and not self._is_defined(failed):
                     last = failed[0] - 1  # from another machine, the two files may arrive in either order
@@ -135,6 +141,45 @@ class Reader:
             self._aborted_at = float(value["time"])
         self._defined.add(number)
 
+    def _between_stretches(
+        self, data: bytes, history: PackedHistory, log: RankLog
+    ) -> Iterator[Iterable[Record]]:
+        """The records that have to be applied one by one. Each stretch is added once those before it are taken."""
+        position = 0
+        for span in stretches.find(data):
+            yield RECORD.iter_unpack(data[position : span.start])
+            yield self._add_stretch(data[span], history, log)
+            position = span.stop
+        yield RECORD.iter_unpack(data[position:])
+
+    def _add_stretch(self, data: bytes, history: PackedHistory, log: RankLog) -> Iterable[Record]:
+        """Do what `_apply_all` would with these routine records, and return those that are still left to it."""
+        found = stretches.pack(
+            data, history, log.rank, (self._sites, self._operations), self._step, self._epoch
+        )
+        if found is None:
+            return RECORD.iter_unpack(data)
+        packed, stretch = found
+        outline, first = packed.outline, stretch.call(0)
+        first.forwards, log.forwards = first.forwards + log.forwards, outline.forwards[-1]
+        first.loaders, log.loaders = first.loaders + log.loaders, outline.loaders[-1]
+        first.handling = self._handling.pop(0, None)
+        for index in outline.unaccepted:
+            stretch.call(index)
+        history.add_stretch(log.rank, stretch)
+        self._packed.append(found)
+        self._step, self._epoch = packed.steps[-1], packed.epochs[-1]
+        log.used.update(specimen.group.backend for specimen in stretch.distinct)
+        polls = sum(stretch.specimens.count(each) for each in stretch.distinct if each.op == STORE_WAIT)
+        log.advances += len(stretch) - polls + outline.events
+        return [RECORD.unpack_from(data, place * RECORD.size) for place in outline.left_over]
+
+    def _packed_call(self, number: int) -> Call | None:
+        if not self._packed or not (at := bisect_right(self._packed, number, key=lambda pair: pair[0].first)):
+            return None
+        packed, stretch = self._packed[at - 1]
+        return None if (index := packed.index_of(number)) is None else stretch.call(index)
+
     def _apply_all(self, fresh: Iterator[Record], history: History, log: RankLog) -> Record | None:
         """Apply records until one makes no sense, and return that one.
 
@@ -165,7 +210,7 @@ class Reader:
                         log.thread_calls[thread] += 1
                     else:
                         log.advances += 1
-                elif (call := calls.get(index)) is None:
+                elif (call := calls.get(index) or self._packed_call(index)) is None:
                     self._apply(record, None, history, log)
                 elif kind == ACCEPTED:
                     call.state = accepted

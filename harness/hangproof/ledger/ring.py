@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from array import array
@@ -80,12 +81,18 @@ def _run_from(fd: int, number: int, limit: int) -> bytes:
 def _count_whole(data: bytes, first: int) -> int:
     numbers, again = _numbers(data)
     expected = range(first, first + len(numbers))
-    if numbers.tolist() == again.tolist() == list(expected):
+    if expected.stop <= 1 << 32 and (numbers, again) == _counting(expected):
         return len(numbers)
     triples = zip(expected, numbers, again, strict=True)
     return next(
         (n - first for n, number, low in triples if number != n or low != n & 0xFFFFFFFF), len(numbers)
     )
+
+
+@functools.lru_cache(maxsize=8)
+def _counting(numbers: range) -> tuple[array[int], array[int]]:
+    """What `_numbers` gives for whole records. Most ranks' rings are read in the same pieces."""
+    return array("Q", numbers), array("I", numbers)
 
 
 def _numbers(data: bytes) -> tuple[array[int], array[int]]:

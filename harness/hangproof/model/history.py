@@ -6,12 +6,12 @@ Each rank numbers its collectives on each group, from 0. Calls with one sequence
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from hangproof.model.ending import Ending
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
@@ -98,6 +98,20 @@ class Call:
         return self.operation.is_collective
 
 
+class Calls(Protocol):
+    """One rank's latest calls, oldest first: a deque, or what stands in for one in a PackedHistory."""
+
+    @property
+    def maxlen(self) -> int | None: ...
+    def append(self, call: Call, /) -> None: ...
+    def remove(self, call: Call, /) -> None: ...
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Call]: ...
+    def __reversed__(self) -> Iterator[Call]: ...
+    def __contains__(self, call: object, /) -> bool: ...
+    def __getitem__(self, index: int, /) -> Call: ...
+
+
 class Wait(NamedTuple):
     call: Call
     site: CallSite
@@ -174,7 +188,7 @@ class RankLog:
     """One rank's calls, and the state of its process."""
 
     rank: int
-    calls: deque[Call] = field(default_factory=lambda: deque(maxlen=2 * KEPT_CALLS))
+    calls: Calls = field(default_factory=lambda: deque[Call](maxlen=2 * KEPT_CALLS))
     waits: dict[int, Wait] = field(default_factory=dict)  # open ones, by thread
     failed_wait: Wait | None = None  # the latest, unless a later wait succeeded
     progress: int = 0  # grows with each call, wait and training-loop event
@@ -280,6 +294,7 @@ class RankLog:
 
 
 Route = tuple[Group, int, int, int]  # group, sender, receiver, tag
+Paired = dict[int, MutableMapping[int, Call]]  # by sequence number, then by rank
 
 
 @dataclass
@@ -288,11 +303,11 @@ class History:
 
     ranks: dict[int, RankLog]
     sources: Sources
-    paired: dict[Group, dict[int, dict[int, Call]]] = field(default_factory=dict)  # by seq, then by rank
+    paired: dict[Group, Paired] = field(default_factory=dict)
     next_seq: dict[Group, dict[int, int]] = field(default_factory=dict)  # by rank
     matched: dict[Group, MatchedPrefix] = field(default_factory=dict)  # saves checking those calls again
     # As `paired`: the calls around each early sign of a divergence, which stay when their neighbours are dropped.
-    early: dict[Group, dict[int, dict[int, Call]]] = field(default_factory=dict)
+    early: dict[Group, Paired] = field(default_factory=dict)
     early_signs: set[object] = field(default_factory=set)  # those that have been kept, each only once
     early_swap: tuple[Call, Call] | None = None  # two calls that were paired out of order, and since dropped
     open_p2p: dict[Route, deque[Call]] = field(default_factory=dict)  # sends or recvs without a partner
@@ -300,6 +315,7 @@ class History:
     oversized: tuple[Call, Call] | None = None  # the first send that did not fit its recv
     aborted: set[Group] = field(default_factory=set)  # by any rank
     other_stacks: list[Stack] = field(default_factory=list)  # of the job's processes that are no ranks
+    is_from_dumps: bool = False  # of Flight Recorder, which never have a rank's current stack
 
     @property
     def is_complete(self) -> bool:
@@ -366,7 +382,7 @@ class History:
             log.calls.remove(call)
         log.collectives -= call.op not in FORMING_OPS
         if call.is_collective:
-            self.paired[call.group].get(call.seq, {}).pop(call.rank, None)
+            self._unpair(call)
             self.next_seq[call.group][call.rank] = call.seq
         elif call in self.open_p2p.get(_route(call), ()):
             self.open_p2p[_route(call)].remove(call)
@@ -374,8 +390,31 @@ class History:
     def is_aborted(self, group: Group) -> bool:
         return bool(self.aborted) and group.without_backend() in self.aborted
 
-    def calls_at(self, group: Group, seq: int) -> dict[int, Call]:
+    def calls_at(self, group: Group, seq: int) -> Mapping[int, Call]:
         return self.paired.get(group, {}).get(seq) or self.early.get(group, {}).get(seq, {})
+
+    # The judge asks the next five of every rank. A PackedHistory answers them without making every call.
+
+    def known_to_match(self, group: Group, members: Collection[int], start: int) -> Container[int]:
+        """Some of the sequence numbers, from `start` on, at which all the members made one accepted call."""
+        return ()
+
+    def specimens_at(self, group: Group, seq: int) -> Mapping[int, Call]:
+        """For each call in `paired`, one with its operation, count, site and forwards, accepted if that one is."""
+        return self.paired[group].get(seq, {})
+
+    def specimens_of(self, rank: int) -> Iterator[Call]:
+        """A call with each operation and site that the rank's `calls` have."""
+        return iter(self.ranks[rank].calls)
+
+    def calls_from(self, rank: int, starts: Mapping[Group, int]) -> Iterator[Call]:
+        """A rank's collectives in order, from these sequence numbers on."""
+        return (c for c in self.ranks[rank].calls if c.is_collective and c.seq >= starts.get(c.group, 0))
+
+    def split(self, rank: int, number: int) -> tuple[Calls, list[Call]]:
+        """A rank's calls up to that place in its ledger, and those after it."""
+        calls = self.ranks[rank].calls
+        return deque(c for c in calls if c.number <= number), [c for c in calls if c.number > number]
 
     def yet_to_call(self, call: Call) -> set[int]:
         """The members that are known not to have reached this call's sequence number."""
@@ -392,6 +431,9 @@ class History:
         for log in self.ranks.values():
             if not log.gone:
                 yield from log.waits.values()
+
+    def _unpair(self, call: Call) -> None:
+        self.paired[call.group].get(call.seq, {}).pop(call.rank, None)
 
     def _pair(self, call: Call) -> None:
         """Give a send its recv, or a recv its send."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 
 from hangproof.ledger.reader import Reader
 from hangproof.model.history import History, RankLog
+from hangproof.model.packed_history import OutOfOrder, PackedCalls, PackedHistory
 from hangproof.runs.identity import Members, RankIdentity, world_size_of
 from hangproof.runs.node import ProcessStatus
 from hangproof.runs.sources import SourceStore
@@ -56,6 +57,22 @@ class Attempt:
             # Another program with the same rank variables may yet come.
             log.absent = member.stage == "expected" and not member.is_sole and log.gone and not log.died
         trim(self.history, {rank: reader.first_turns.values() for rank, reader in self.readers.items()})
+
+    def read_once(self, status_of: Callable[[RankIdentity], ProcessStatus]) -> None:
+        """As a first `read` that no other will follow. Most calls stay packed, which is much quicker."""
+        try:
+            self._begin_again(PackedHistory)
+            for log in self.history.ranks.values():
+                log.calls = PackedCalls()
+            self.read(status_of)
+        except OutOfOrder:
+            self._begin_again(History)
+            self.read(status_of)
+
+    def _begin_again(self, kind: type[History]) -> None:
+        logs = {rank: RankLog(rank, absent=True, node=log.node) for rank, log in self.history.ranks.items()}
+        self.history = kind(logs, self._sources)
+        self.readers = {rank: Reader(reader.stem) for rank, reader in self.readers.items()}
 
     def set_status(self, rank: int, status: ProcessStatus) -> None:
         log = self.history.ranks[rank]

@@ -47,7 +47,7 @@ def load(folders: Sequence[RunFolder]) -> StoredRun:
     attempts = listed or index.attempts[-1:]
     for attempt in attempts:
         try:
-            attempt.read(status_of)
+            attempt.read_once(status_of)
         except OverflowError:
             raise HangproofError(
                 f"a ledger in {next(iter(attempt.members.values())).folder} is damaged"

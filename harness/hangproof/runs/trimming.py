@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from hangproof.judge.blame import alignment
 from hangproof.judge.proofs import matching
-from hangproof.model.history import KEPT_CALLS, Call, History
+from hangproof.model.history import KEPT_CALLS, History, Paired
 from hangproof.model.operations import Group
 from hangproof.model.paths import Turn
 
@@ -61,16 +61,16 @@ def _keep_signs(
 
 def _new_differences(history: History, group: Group, numbers: list[int]) -> Iterator[int]:
     """Where calls from different lines, or after different numbers of forward passes, paired for the first time."""
-    paired = history.paired[group]
     for seq in numbers:
-        kinds = frozenset([(call.site.identity, call.forwards) for call in paired[seq].values()])
+        calls = history.specimens_at(group, seq).values()
+        kinds = frozenset([(call.site.identity, call.forwards) for call in calls])
         if len(kinds) > 1 and kinds not in history.early_signs:
             history.early_signs.add(kinds)
             yield seq
 
 
 def _after_lone_turns(
-    paired: dict[int, dict[int, Call]], numbers: list[int], first_turns: Mapping[int, Collection[Turn]]
+    paired: Paired, numbers: list[int], first_turns: Mapping[int, Collection[Turn]]
 ) -> Iterator[int]:
     """The calls that followed a rank's first turn on a way that some other rank has never taken."""
     takers = Counter(turn.way for turns in first_turns.values() for turn in turns)

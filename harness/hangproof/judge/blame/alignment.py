@@ -131,10 +131,11 @@ def first_swap_in(history: History, group: Group, length: int) -> tuple[Call, Ca
     leader = min(history.present(group), default=0)
     suspects = {
         rank
-        for calls in history.paired[group].values()
+        for seq in history.paired[group]
+        for calls in [history.specimens_at(group, seq)]
         if (first := calls.get(leader))
         for rank, call in calls.items()
-        if call.site.identity != first.site.identity
+        if call.site is not first.site and call.site.identity != first.site.identity
     }
     for rank in sorted(suspects):
         a, b = sequences(history, group, (leader, rank))

@@ -56,7 +56,8 @@ def _is_decorated_by(history: History, stack: Stack, caller: int, deciding: int)
 
 
 def _has_several_callers(history: History, frame: Frame) -> bool:
-    stacks = {call.site.identity: call.site.stack for log in history.ranks.values() for call in log.calls}
+    calls = (call for rank in history.ranks for call in history.specimens_of(rank))
+    stacks = {call.site.identity: call.site.stack for call in calls}
     callers = {
         stack[caller]
         for stack in stacks.values()

@@ -42,7 +42,8 @@ def mismatch_in_entered_calls(history: History) -> Mismatch | None:
 def leads_to_deadlock(history: History, mismatch: Mismatch) -> bool:
     """Whether these calls, or later ones on their group, will wait for each other for ever."""
     group = mismatch.one.group
-    later = (mismatch_at(history, group, seq) for seq in history.paired[group] if seq >= mismatch.one.seq)
+    numbers = (seq for seq in history.paired[group] if seq >= mismatch.one.seq)
+    later = (mismatch_at(history, group, seq) for seq in numbers if _may_block(history, group, seq))
     return any(found and found.blocks for found in later)
 
 
@@ -56,23 +57,33 @@ def scan(history: History, group: Group) -> tuple[MatchedPrefix, Mismatch | None
         oldest = (min((n for n, calls in paired.items() if rank in calls), default=0) for rank in members)
         seq = max(seq, *oldest)
     matched, everyone = seq, set(members)
-    while len(calls := paired.get(seq, {})) >= min(2, len(members) or 1):
-        if _are_identical(calls.values()):
+    alike = history.known_to_match(group, members, seq)
+    while True:
+        if seq in alike:
+            is_final = True
+        elif len(calls := history.specimens_at(group, seq)) < min(2, len(members) or 1):
+            return MatchedPrefix(members, matched), None
+        elif _are_identical(calls.values()):
             is_final = calls.keys() >= everyone
         elif mismatch := mismatch_at(history, group, seq):
             return MatchedPrefix(members, matched), mismatch
         else:
-            is_final = all(rank in calls and _is_settled(history, calls[rank]) for rank in members)
+            is_final = all(rank in calls and _is_settled(history, paired[seq][rank]) for rank in members)
         if is_final and matched == seq:
             matched += 1
         seq += 1
-    return MatchedPrefix(members, matched), None
 
 
 def mismatch_at(history: History, group: Group, seq: int) -> Mismatch | None:
     """Two calls with this sequence number that cannot match; if there is a choice, two that block."""
     made = history.calls_at(group, seq)
     return _among({rank: call for rank, call in made.items() if _is_settled(history, call)})
+
+
+def _may_block(history: History, group: Group, seq: int) -> bool:
+    return (
+        len({(call.op, call.operation.peer) for call in set(history.specimens_at(group, seq).values())}) != 1
+    )
 
 
 def _among(by_rank: Mapping[int, Call]) -> Mismatch | None:

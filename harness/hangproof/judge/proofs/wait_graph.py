@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from hangproof import frameworks
 from hangproof.model.frames import user_frames
 from hangproof.model.history import Call, History, RankLog, State, Wait
@@ -130,6 +132,11 @@ def pending_calls(history: History) -> dict[int, Call]:
     """For each rank, the call that it is held up by, or was until that made it fail."""
     pending: dict[int, Call] = {}
     accepted = State.ACCEPTED
+    # Every member has made the calls below these.
+    starts = {
+        group: min((next_seq.get(rank, 0) for rank in history.present(group)), default=0)
+        for group, next_seq in history.next_seq.items()
+    }
     for rank, log in history.ranks.items():
         failed = has_failed(log) and failed_for_a_peer(history, log)
         if log.gone and not failed:
@@ -137,10 +144,10 @@ def pending_calls(history: History) -> dict[int, Call]:
         waits = [] if log.gone else [wait for _, wait in sorted(log.waits.items())]
         waited = [wait.call for wait in [*filter(None, [log.failed_wait if failed else None]), *waits]]
         # NCCL, and functional collectives, block somewhere that is not recorded.
-        queued = [call for call in log.calls if call.state <= accepted and call.is_collective]
-        unmatched = [call for call in waited + queued if missing_ranks(history, call)]
+        queued = (call for call in history.calls_from(rank, starts) if call.state <= accepted)
+        unmatched = next((call for call in chain(waited, queued) if missing_ranks(history, call)), None)
         if unmatched or waited:
-            pending[rank] = _oldest_unmatched(history, unmatched[0]) if unmatched else waited[0]
+            pending[rank] = _oldest_unmatched(history, unmatched) if unmatched else waited[0]
     return pending
 
 
