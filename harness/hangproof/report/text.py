@@ -18,6 +18,7 @@ from hangproof.report.document import Document, Line, headline, indented, joined
 from hangproof.report.escaping import printable
 from hangproof.report.phrases import label, name_frame, name_injection, shortened
 from hangproof.report.table import divergence_table
+from hangproof.report.verdict import summary_of
 
 ADD_OUT = indented("Full report: add --out DIR to write it")._replace(wraps=False)
 _GUESS = "The choice of rank and line is a guess, from the stacks and the source."
@@ -30,7 +31,7 @@ _THREADS = {"thread": ", another thread", "child": ", a child process"}
 
 def render(history: History, finding: Finding, cwd: str, page: str | None) -> Document:
     """The report of a finding. Paths below `cwd` are shortened; `page` is that of the full report."""
-    summary, fix, explanation = words_of(finding)
+    _, fix, explanation = words_of(finding)
     shows_stacks = finding.outcome == Outcome.INTERRUPTED or (
         finding.outcome in (Outcome.HANG, Outcome.TIMEOUT) and not finding.certain
     )
@@ -49,12 +50,12 @@ def render(history: History, finding: Finding, cwd: str, page: str | None) -> Do
 
     return joined(
         [
-            [headline(finding.outcome, label(finding.outcome, finding.certain), summary)],
+            [headline(finding.outcome, label(finding.outcome, finding.certain), summary_of(finding))],
             answer,
             chains,
             map(indented, _traceback(history, finding.raised, cwd) if finding.raised else []),
             [divergence_table(history, finding.divergence)] if finding.divergence else [],
-            map(indented, _stacks(history, cwd) if shows_stacks else []),
+            map(indented, _stacks(history, cwd) if shows_stacks and not history.is_from_dumps else []),
             [indented(name_injection(injection, cwd)) for injection in finding.injections],
             advice,
         ]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 from hangproof.importers.flight_recorder import assembly, files
@@ -15,14 +14,10 @@ from hangproof.judge.diagnose import is_provable, last_waits
 from hangproof.model.ending import Ending
 from hangproof.model.errors import UsageError
 from hangproof.model.notes import NoSource
-from hangproof.report.document import Line, headline, joined
-from hangproof.report.phrases import label
 from hangproof.runs import loading
 from hangproof.runs.folder import PAGE, REPORT, RunFolder, is_our_page, runs_in
 from hangproof.runs.node import NodeState
 from hangproof.session.result import Result, judge_run, write_up
-
-_NO_STACK = "no stack (stopped, or not yet started)"
 
 
 def explain(paths: Sequence[Path], out: Path | None = None) -> Result:
@@ -35,7 +30,7 @@ def explain(paths: Sequence[Path], out: Path | None = None) -> Result:
         finding = finding.with_notes(NoSource(line.file))
     folder = RunFolder(out or (dumps[0].parent if dumps else nodes[0].path))
     result = write_up(Judged(history, finding), folder, new_page=bool(out), old_page=is_our_page(folder.page))
-    return replace(_as_for_dumps(result) if dumps else result, nodes=nodes)
+    return replace(result, nodes=nodes)
 
 
 def _judge_dumps(paths: list[Path]) -> Judged:
@@ -46,22 +41,7 @@ def _judge_dumps(paths: list[Path]) -> Judged:
         has_more = any(dump.unread for dump in found.dumps.values())
         if not has_more or not flight_recorder.may_have_begun_earlier(history, finding):
             break
-    return Judged(history, replace(finding, notes=(*finding.notes, *notes)))
-
-
-def _as_for_dumps(result: Result) -> Result:
-    """Tell every hang in the headline. And no dump has the stack of a live rank, so do not say why it is missing."""
-    verdict = result.verdict
-    first = headline(verdict.outcome, label(verdict.outcome, verdict.certain), verdict.summary)
-    sections = (
-        list(run) for is_blank, run in groupby(result.report[1:], lambda x: x == Line("")) if not is_blank
-    )
-    kept = [
-        section
-        for section in sections
-        if not any(isinstance(line, Line) and line.text.endswith(_NO_STACK) for line in section)
-    ]
-    return result.with_report(joined([[first], *kept]))
+    return Judged(replace(history, is_from_dumps=True), replace(finding, notes=(*finding.notes, *notes)))
 
 
 def _judge_folders(folders: list[RunFolder]) -> Judged:
