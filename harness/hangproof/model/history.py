@@ -6,7 +6,7 @@ Each rank numbers its collectives on each group, from 0. Calls with one sequence
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -407,9 +407,9 @@ class History:
         """A call with each operation and site that the rank's `calls` have."""
         return iter(self.ranks[rank].calls)
 
-    def calls_from(self, rank: int, starts: Mapping[Group, int]) -> Iterator[Call]:
-        """A rank's collectives in order, from these sequence numbers on."""
-        return (c for c in self.ranks[rank].calls if c.is_collective and c.seq >= starts.get(c.group, 0))
+    def unfinished_calls(self, rank: int, starts: Mapping[Group, int]) -> Iterator[Call]:
+        """A rank's collectives that no wait has ended. Those numbered below their group's start may be left out."""
+        return unfinished(self.ranks[rank].calls)
 
     def split(self, rank: int, number: int) -> tuple[Calls, list[Call]]:
         """A rank's calls up to that place in its ledger, and those after it."""
@@ -456,6 +456,11 @@ class History:
         send, recv = (call, other) if call.op == "send" else (other, call)
         if send.count * send.operation.itemsize > recv.count * recv.operation.itemsize:
             self.oversized = self.oversized or (send, recv)
+
+
+def unfinished(calls: Iterable[Call]) -> Iterator[Call]:
+    accepted = State.ACCEPTED
+    return (call for call in calls if call.state <= accepted and call.is_collective)
 
 
 def _route(call: Call) -> Route:

@@ -25,7 +25,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, filterfalse, islice, takewhile
 from typing import NamedTuple
 
-from hangproof.model.history import KEPT_CALLS, Call, Calls, CallSite, History
+from hangproof.model.history import KEPT_CALLS, Call, Calls, CallSite, History, unfinished
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, STORE_WAIT, UNKNOWN, Group, Operation
 
 
@@ -327,11 +327,9 @@ class PackedHistory(History):
         calls = self.ranks[rank].calls
         return calls.specimens() if isinstance(calls, PackedCalls) else iter(calls)
 
-    def calls_from(self, rank: int, starts: Mapping[Group, int]) -> Iterator[Call]:
+    def unfinished_calls(self, rank: int, starts: Mapping[Group, int]) -> Iterator[Call]:
         calls = self.ranks[rank].calls
-        if not isinstance(calls, PackedCalls):
-            return super().calls_from(rank, starts)
-        return (c for c in calls.skipping_to(starts) if c.is_collective and c.seq >= starts.get(c.group, 0))
+        return unfinished(calls.skipping_to(starts) if isinstance(calls, PackedCalls) else calls)
 
     def _unpair(self, call: Call) -> None:
         column = self._column(call.group, call.rank)

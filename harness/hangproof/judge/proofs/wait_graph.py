@@ -6,7 +6,7 @@ from itertools import chain
 
 from hangproof import frameworks
 from hangproof.model.frames import user_frames
-from hangproof.model.history import Call, History, RankLog, State, Wait
+from hangproof.model.history import Call, History, RankLog, Wait
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN, Group
 
 
@@ -131,7 +131,6 @@ def _failed_in_the_same_call(peer: RankLog, call: Call) -> bool:
 def pending_calls(history: History) -> dict[int, Call]:
     """For each rank, the call that it is held up by, or was until that made it fail."""
     pending: dict[int, Call] = {}
-    accepted = State.ACCEPTED
     # Every member has made the calls below these.
     starts = {
         group: min((next_seq.get(rank, 0) for rank in history.present(group)), default=0)
@@ -144,8 +143,9 @@ def pending_calls(history: History) -> dict[int, Call]:
         waits = [] if log.gone else [wait for _, wait in sorted(log.waits.items())]
         waited = [wait.call for wait in [*filter(None, [log.failed_wait if failed else None]), *waits]]
         # NCCL, and functional collectives, block somewhere that is not recorded.
-        queued = (call for call in history.calls_from(rank, starts) if call.state <= accepted)
-        unmatched = next((call for call in chain(waited, queued) if missing_ranks(history, call)), None)
+        queued = history.unfinished_calls(rank, starts)
+        recent = (call for call in queued if call.seq >= starts.get(call.group, 0))
+        unmatched = next((call for call in chain(waited, recent) if missing_ranks(history, call)), None)
         if unmatched or waited:
             pending[rank] = _oldest_unmatched(history, unmatched) if unmatched else waited[0]
     return pending
