@@ -71,6 +71,19 @@ CORRECT = [
     job("gloo beside it", "start('cpu:gloo,cuda:nccl'); sync(); dist.all_reduce(torch.ones(1)); dist.barrier()"),
     job("nccl2", "start('nccl2'); sync(); dist.barrier()", marks=needs_nccl2),
     job("nccl-lazy", "start('nccl-lazy'); sync(); (dist.recv if rank else dist.send)(x, 1 - rank)", marks=needs_nccl2),
+    job("the first Work is not kept", """
+import weakref
+start()
+work = weakref.ref(dist.all_reduce(x, async_op=True))
+assert work() is None
+"""),
+    job("a long kernel after an asynchronous first call",
+        f"start(); dist.all_reduce(x, async_op=True).wait(); kernel({2 * STALL})", stall=STALL, marks=slow),
+    job("the same on nccl2", f"start('nccl2'); dist.all_reduce(x, async_op=True).wait(); kernel({2 * STALL})",
+        stall=STALL, marks=[slow, needs_nccl2]),
+    job("the same with blocking waits",
+        f"start(blocking=True); dist.all_reduce(x, async_op=True).wait(); kernel({2 * STALL})",
+        stall=STALL, marks=slow),
     job("a scaled sum beside a plain one", """
 start(eager=True)
 dist.all_reduce(x, op=dist._make_nccl_premul_sum(0.5) if rank else dist.ReduceOp.SUM)

@@ -70,10 +70,11 @@ def test_the_device_answers_the_recorders_questions(dist_env):
     assert is_reached()
     tensor = torch.ones(1, device=dist_env.device)
     torch.cuda._sleep(LONG_KERNEL)
-    has_ended = cuda.follow(dist.all_reduce(tensor, async_op=True), dist_env.device)
+    has_ended = cuda.follow(dist.all_reduce(tensor, async_op=True))
     assert not has_ended()
-    torch.cuda.synchronize()
-    assert has_ended()
+    while not has_ended():  # the watchdog sees it a moment after the device
+        time.sleep(0.1)
+    assert tensor.item() == dist_env.world_size
 
 
 @pytest.mark.ranks([1, 2], backend="nccl")

@@ -98,7 +98,7 @@ def ledger_of(verdict, rank):
             named[detail] if kind == records.CALLED else None,
             index,
             count,
-            time > 0,
+            time > 0 if site else None,  # a plain wait has one only while the rank has other threads
         )
         for _, kind, thread, site, detail, index, count, time, _ in records.RECORD.iter_unpack(
             path.read_bytes()

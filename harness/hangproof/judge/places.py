@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from hangproof.model.findings import Place
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
@@ -39,7 +39,7 @@ def current_lines(log: RankLog, usual: Container[tuple[str, str]] = ()) -> list[
     `usual` has the functions, by file and name, in which ranks that are not stuck have a thread or a child too.
     """
     if not log.stacks and not log.gone:  # it could not answer, so take its last recorded line
-        return call_lines([wait.call for wait in log.waits.values()] or list(log.calls)[-1:])
+        return call_lines([wait.call for wait in log.waits.values()] or list(islice(reversed(log.calls), 1)))
     main = innermost_user_frame(log.main_stack)
     waits_in_library = not log.main_stack or bool(log.main_stack[-1].library)
     awaited: list[Frame] = []

@@ -120,7 +120,7 @@ class Device:
         earlier = list(self._main)
         return lambda: all(task.is_done for task in earlier)
 
-    def follow(self, work: Any, device: torch.device) -> Callable[[], bool]:
+    def follow(self, work: Any) -> Callable[[], bool]:
         return lambda: self.has_communicated
 
     def _tasks_on(self, tensors: list[torch.Tensor]) -> list[Task]:

@@ -23,8 +23,8 @@ class Accelerator(Protocol):
     def mark(self, device: torch.device) -> Callable[[], bool]:
         """A question for another thread: has the device done all that is queued now?"""
 
-    def follow(self, work: Any, device: torch.device) -> Callable[[], bool]:
-        """A question for another thread: has this Work ended?"""
+    def follow(self, work: Any) -> Callable[[], bool]:
+        """A question for another thread: has this Work ended? It must not keep the Work alive."""
 
 
 class Gpu:
@@ -48,21 +48,19 @@ class Gpu:
         return bool(ask and ask())
 
     def mark(self, device: torch.device) -> Callable[[], bool]:
-        event = self._module.Event()
-        event.record(self._module.current_stream(device))
-        return self._on(device, event.query)
+        stream, event = self._module.current_stream(device), self._module.Event()
+        event.record(stream)
 
-    def follow(self, work: Any, device: torch.device) -> Callable[[], bool]:
-        return self._on(device, work.is_completed)
+        def is_reached() -> bool:
+            self._module.set_device(stream.device)  # or this thread would take memory on device 0
+            return bool(event.query())
 
-    def _on(self, device: torch.device, question: Callable[[], bool]) -> Callable[[], bool]:
-        indexed = self._module.current_stream(device).device
+        return is_reached
 
-        def ask() -> bool:
-            self._module.set_device(indexed)  # or the asking thread would take memory on device 0
-            return bool(question())
-
-        return ask
+    def follow(self, work: Any) -> Callable[[], bool]:
+        # A Work that outlives its group can corrupt memory. This future, which the watchdog sets, cannot.
+        result = work.get_future_result()
+        return lambda: bool(result.done())
 
 
 IMITATIONS: dict[str, Accelerator] = {}  # by the name of a test backend

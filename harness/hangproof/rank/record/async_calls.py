@@ -120,19 +120,21 @@ def _work_in(result: Any) -> Any:
 def _follow_first(
     group_state: GroupState, queued: QueuedCall, work: Any, data: Any, has_blocked: bool
 ) -> None:
-    """Tell the first collective's follower how to see its end. Without a Work, it is on the current stream."""
+    """Tell the first collective's follower how to see its end, or else to stop."""
     accelerator, first = group_state.accelerator, queued.first
     assert accelerator and first
     while isinstance(data, list):
         data = data[-1] if data else None
-    try:
-        if has_blocked or data is None or (work is None and not queued.is_sync):
-            first.stop()
-        else:
-            first.queued(
-                accelerator.mark(data.device) if work is None else accelerator.follow(work, data.device)
-            )
-    except _NO_SUCH_DEVICE:
+    has_ended = None
+    # Only some backends and releases can tell when a Work has ended, and not without their watchdog.
+    with contextlib.suppress(AttributeError, *_NO_SUCH_DEVICE):
+        if queued.is_sync and not has_blocked:
+            has_ended = accelerator.mark(data.device)  # it is on the current stream
+        elif work is not None and not queued.has_blocking_wait:
+            has_ended = accelerator.follow(work)
+    if has_ended:
+        first.queued(has_ended)
+    else:
         first.stop()
 
 

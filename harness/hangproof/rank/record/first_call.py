@@ -48,6 +48,5 @@ class FirstCall:
                     if not started and looks >= _LOOKS_UNTIL_SLOW and self._is_reached():
                         started = True
                         self._recorder.note(records.STARTED, index=self._number)
-        self._has_ended = lambda: True  # lets go of the Work, and so of its tensors
         if started and state.recorder is self._recorder:
             self._recorder.note(records.FINISHED)

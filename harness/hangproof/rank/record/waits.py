@@ -1,4 +1,4 @@
-"""Record when a rank starts and stops waiting for a call. No Work is held here, and no future is touched."""
+"""Record when a rank starts and stops waiting for a call. No Work is held and no future is touched."""
 
 from __future__ import annotations
 
