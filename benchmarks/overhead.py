@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietly, spread
@@ -26,8 +26,8 @@ def _with_cache(scratch: Path) -> dict[str, str]:
     return {**os.environ, "HANGPROOF_CACHE": str(scratch)}
 
 
-def _compile(scratch: Path) -> None:
-    quietly([*HANGPROOF, "doctor", "--compile"], scratch, env=_with_cache(scratch))
+def _compile(scratch: Path, python: str = sys.executable) -> None:
+    quietly([python, *HANGPROOF[1:], "doctor", "--compile"], scratch, env=_with_cache(scratch))
 
 
 def _launch(scratch: Path, script: str, nproc: int, how: str) -> tuple[list[str], dict[str, str]]:
@@ -41,41 +41,34 @@ def _launch(scratch: Path, script: str, nproc: int, how: str) -> tuple[list[str]
     return [*launcher, str(JOBS / script), how], env
 
 
-def _samples(scratch: Path, script: str, nproc: int, how: str) -> list[float]:
-    argv, env = _launch(scratch, script, nproc, how)
-    quietly(argv, scratch, env=env)
-    samples: list[float] = json.loads((scratch / "samples").read_text())
-    return samples
-
-
 def recording_cost(scratch: Path) -> None:
-    """The calling thread's CPU time per all_reduce: the median of 20 rounds, in alternating runs."""
+    """The calling thread's CPU time per all_reduce."""
     _compile(scratch)
     for nproc in (1, 2):
-        medians: dict[str, list[float]] = {
-            how: [] for how in ("torchrun", "an empty kernel", "DETAIL", *_OURS)
-        }
-        for _ in range(ROUNDS):
-            for how, runs in medians.items():
-                runs.append(statistics.median(_samples(scratch, "collectives.py", nproc, how)))
-        compare(f"CPU per collective, {nproc} rank(s) (target: 15 µs added)", medians, "µs", 1)
+        ways = ("torchrun", "an empty kernel", "DETAIL", *_OURS)
+        _compare_calls(
+            f"CPU per collective, {nproc} rank(s)", _in_turns(scratch, "collectives.py", nproc, ways)
+        )
 
 
 def backward_cost(scratch: Path) -> None:
     """The same on autograd's device thread, with NCCL, on each release that `make stand-in` has built."""
-    pythons = sorted(path.parent / "bin/python" for path in _STAND_IN.glob("*/built"))
+    pythons = sorted(str(path.parent / "bin/python") for path in _STAND_IN.glob("*/built"))
     if not pythons:
         print("the CPU per collective in a backward pass needs `make stand-in`")
     for python in pythons:
-        quietly([python, *HANGPROOF[1:], "doctor", "--compile"], scratch, env=_with_cache(scratch))
-        medians: dict[str, list[float]] = {how: [] for how in ("torchrun", "DETAIL", *_OURS)}
-        for _ in range(ROUNDS):
-            for how, runs in medians.items():
-                (_, *argv), env = _launch(scratch, "backward.py", 1, how)
-                quietly([python, *argv], scratch, env=env)
-                runs.append(statistics.median(json.loads((scratch / "samples").read_text())))
-        title = f"CPU per collective in a backward pass, on the stand-in with torch {python.parents[1].name}"
-        compare(f"{title} (target: 15 µs added)", medians, "µs", 1)
+        _compile(scratch, python)
+        times = _in_turns(scratch, "backward.py", 1, ("torchrun", "DETAIL", *_OURS), python)
+        _compare_calls(
+            f"CPU per collective in a backward pass, on the stand-in {Path(python).parts[-3]}", times
+        )
+
+
+def _compare_calls(title: str, times: Mapping[str, list[float]]) -> None:
+    compare(f"{title} (target: 15 µs added, with one rank)", times, "µs", 1)
+    for how in list(times)[1:]:
+        added = _by_launch([ours - plain for ours, plain in zip(times[how], times["torchrun"], strict=True)])
+        print(f"  {how:26} {spread(added, 'µs above the neighbouring turn', 1)}", flush=True)
 
 
 def path_cost(scratch: Path) -> None:
@@ -92,49 +85,66 @@ def path_cost(scratch: Path) -> None:
 
 
 def training_step(scratch: Path) -> None:
-    """The machine's speed drifts by more than the target, so the jobs take turns, and each turn gives a ratio."""
     _compile(scratch)
-    times: dict[str, list[float]] = {how: [] for how in ("torchrun", "DETAIL", *_OURS)}
-    for _ in range(2 * ROUNDS):  # two processes of one kind differ a little, too
+    times = _in_turns(scratch, "steps.py", 2, ("torchrun", "DETAIL", *_OURS), launches=2 * ROUNDS)
+    compare("a DDP training step (target: 1.01 times)", times, "ms")
+    for how in list(times)[1:]:
+        ratios = _by_launch([ours / plain for ours, plain in zip(times[how], times["torchrun"], strict=True)])
+        print(f"  {how:26} {spread(ratios, 'times the neighbouring turn', 3)}", flush=True)
+
+
+def _in_turns(
+    scratch: Path,
+    script: str,
+    nproc: int,
+    ways: Sequence[str],
+    python: str = sys.executable,
+    launches: int = ROUNDS,
+) -> dict[str, list[float]]:
+    """The machine's speed drifts by more than the targets, so the jobs run side by side and take turns."""
+    times: dict[str, list[float]] = {how: [] for how in ways}
+    for _ in range(launches):  # two processes of one kind differ a little, too
         with contextlib.ExitStack() as jobs:
-            takers = [(how, jobs.enter_context(_taking_turns(scratch, how))) for how in times]
+            takers = [
+                (how, jobs.enter_context(_taking_turns(scratch, script, nproc, how, python))) for how in ways
+            ]
             for turn in range(_WARM_TURNS + _TURNS):
-                for how, take in takers[turn % len(takers) :] + takers[: turn % len(takers)]:
-                    milliseconds = take()
+                first = turn % len(takers)
+                for how, take in takers[first:] + takers[:first]:
+                    figure = take()
                     if turn >= _WARM_TURNS:
-                        times[how].append(milliseconds)
-    compare("a DDP training step", times, "ms")
-    for how in ("DETAIL", *_OURS):
-        ratios = [ours / plain for ours, plain in zip(times[how], times["torchrun"], strict=True)]
-        by_launch = [statistics.median(ratios[at : at + _TURNS]) for at in range(0, len(ratios), _TURNS)]
-        print(
-            f"  {how:26} {spread(by_launch, 'times the neighbouring turn', 3)}; the target is 1.01",
-            flush=True,
-        )
+                        times[how].append(figure)
+    return times
+
+
+def _by_launch(by_turn: list[float]) -> list[float]:
+    return [statistics.median(by_turn[at : at + _TURNS]) for at in range(0, len(by_turn), _TURNS)]
 
 
 @contextlib.contextmanager
-def _taking_turns(scratch: Path, how: str) -> Iterator[Callable[[], float]]:
+def _taking_turns(
+    scratch: Path, script: str, nproc: int, how: str, python: str
+) -> Iterator[Callable[[], float]]:
     """The launcher runs only in its job's turn, so that no other job pays for it."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     for name in ("go-0", "go-1", "done-0", "done-1"):
         os.mkfifo(folder / name)
-    argv, env = _launch(scratch, "steps.py", 2, how)
+    argv, env = _launch(scratch, script, nproc, how)
     with (
-        subprocess.Popen(argv, cwd=folder, env=env, stderr=subprocess.DEVNULL) as launcher,
+        subprocess.Popen([python, *argv[1:]], cwd=folder, env=env, stderr=subprocess.DEVNULL) as launcher,
         contextlib.ExitStack() as pipes,
     ):
         pipes.callback(launcher.send_signal, signal.SIGCONT)
-        go = [pipes.enter_context(open(folder / f"go-{rank}", "w", buffering=1)) for rank in (0, 1)]
-        done = [pipes.enter_context(open(folder / f"done-{rank}")) for rank in (0, 1)]
+        go = [pipes.enter_context(open(folder / f"go-{rank}", "w", buffering=1)) for rank in range(nproc)]
+        done = [pipes.enter_context(open(folder / f"done-{rank}")) for rank in range(nproc)]
 
         def take() -> float:
             launcher.send_signal(signal.SIGCONT)
             for pipe in go:
                 pipe.write("\n")
-            milliseconds = statistics.mean(float(pipe.readline()) for pipe in done)
+            figure = statistics.mean(float(pipe.readline()) for pipe in done)
             launcher.send_signal(signal.SIGSTOP)
-            return milliseconds
+            return figure
 
         yield take
 

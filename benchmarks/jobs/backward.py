@@ -1,13 +1,11 @@
-"""Write the CPU time per NCCL all_reduce that autograd's device thread makes, as FSDP's hooks do, to a file."""
+"""For each line on the pipe `go-0`, give the CPU time per NCCL all_reduce in a hook on autograd's device thread."""
 
-import json
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-CALLS = 100
+CALLS = 200
 rounds: list[float] = []
 
 
@@ -28,7 +26,9 @@ dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
 value, weight = torch.zeros(4, device="cuda"), torch.ones(4, device="cuda", requires_grad=True)
 weight.register_hook(hook)
 dist.all_reduce(value)
-for _ in range(21):
-    backward(27)
-Path("samples").write_text(json.dumps(rounds[1:]))
+with open("go-0") as go, open("done-0", "w") as done:
+    for _ in go:
+        for _turn in range(2):  # the first fills the processor's caches
+            backward(27)
+        print(rounds[-1], file=done, flush=True)
 dist.destroy_process_group()

@@ -1,15 +1,13 @@
-"""Write the calling thread's CPU time per all_reduce, at a depth of 30 frames, to a file."""
+"""For each line on the pipe `go-RANK`, give the calling thread's CPU time per all_reduce, at a depth of 30 frames."""
 
-import json
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-CALLS = 100
+CALLS = 200
 
 
 def microseconds_per_call(depth: int) -> float:
@@ -33,8 +31,9 @@ if sys.argv[1:] == ["an empty kernel"]:  # what any recorder in Python pays to s
     library.impl("allreduce_", pass_on, "BackendSelect", with_keyset=True)
 
 dist.init_process_group("gloo")
-rounds = [microseconds_per_call(27) for _ in range(21)]
-if dist.get_rank() == 0:
-    Path("samples").write_text(json.dumps(rounds[1:]))
+with open(f"go-{dist.get_rank()}") as go, open(f"done-{dist.get_rank()}", "w") as done:
+    for _ in go:
+        rounds = [microseconds_per_call(27) for _ in range(2)]  # the first fills the processor's caches
+        print(rounds[-1], file=done, flush=True)
 dist.barrier()
 dist.destroy_process_group()

@@ -41,6 +41,7 @@ class Way(NamedTuple):
     taken: bool  # the condition was true, or the loop made another pass
     references: tuple[Reference, ...]  # what the condition reads
     changes_data: bool  # one of its ways assigns or jumps, and so may matter later
+    is_a_for_pass: bool = False  # what it reads was evaluated once, before the first
 
 
 def add_probes(tree: ast.Module) -> list[Way]:
@@ -63,7 +64,8 @@ def add_probes(tree: ast.Module) -> list[Way]:
             way = Way(node.lineno, kind, True, _references(condition, assigned), changes)
             for body, taken in ((node.body, True), (node.orelse, False)):
                 at = body[0] if body else node
-                body.insert(0, _placed(ast.Expr(probe(way._replace(taken=taken), at)), at))
+                own = way._replace(taken=taken, is_a_for_pass=taken and isinstance(node, ast.For))
+                body.insert(0, _placed(ast.Expr(probe(own, at)), at))
         elif isinstance(node, ast.ExceptHandler):
             way, at = Way(node.lineno, "handler", True, (), False), node.body[0]
             node.body.insert(0, _placed(ast.Expr(probe(way, at)), at))

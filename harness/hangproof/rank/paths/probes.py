@@ -65,6 +65,8 @@ class PathRecorder:
         self._file = PathWriter(recorder.writer.stem)
         self._thread = get_ident()
         self._recent: list[Probe] = []  # since the last review
+        self._last: Probe | None = None  # the main thread's latest, with the id of its frame
+        self._last_frame = 0
         self._budget, self._spent, self._idle_reviews = _MOST_SAVED, 0.0, 0
         self._reviewed_at, self._reviewed_length = perf_counter(), 0
 
@@ -78,7 +80,12 @@ class PathRecorder:
             start = perf_counter()
             if not probe.id:
                 probe.reads_values = bool(probe.way.references) and variables.may_read(frame.f_code)
-            found = _values_at(probe, frame) if probe.reads_values else ""
+            # Reading values is most of the cost, and a `for` loop that has only gone round has the same ones.
+            has_gone_round = probe.way.is_a_for_pass and probe is self._last and id(frame) == self._last_frame
+            self._last, self._last_frame = probe, id(frame)
+            found = ""
+            if probe.reads_values:
+                found = probe.last_values[1] if has_gone_round else _values_at(probe, frame)
             probe.id = probe.id or self._define(probe.way, frame.f_code, found)
             self._file.write(self._ledger.length, probe.id, found)
             self._spent += min(perf_counter() - start, _LONGEST_TURN)
