@@ -30,6 +30,7 @@ from hangproof.source.probes import FIRST_CONSTANT, Way
 _PER_SECOND, _PER_RECORD, _MOST_SAVED = 0.003, 2e-6, 0.02
 _LONGEST_TURN = 100e-6  # one that took longer was interrupted
 _UNMEASURED = 0.5e-6  # of each turn, to get to the clock and back
+_PLAIN_TURN = 1.5e-6  # one that reads no values, and is not worth timing
 _TURNS_BETWEEN_REVIEWS = 256
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -65,7 +66,7 @@ class PathRecorder:
         self._file = PathWriter(recorder.writer.stem)
         self._thread = get_ident()
         self._recent: list[Probe] = []  # since the last review
-        self._last: Probe | None = None  # the main thread's latest, with the id of its frame
+        self._last_pass: Probe | None = None  # the latest turn, if a `for` made it, with its frame's id
         self._last_frame = 0
         self._budget, self._spent, self._idle_reviews = _MOST_SAVED, 0.0, 0
         self._reviewed_at, self._reviewed_length = perf_counter(), 0
@@ -76,21 +77,26 @@ class PathRecorder:
         self._recent.append(probe)
         if probe.way.kind == "handler":
             exceptions.note_handled()
-        if get_ident() == self._thread:
-            start = perf_counter()
-            if not probe.id:
-                probe.reads_values = bool(probe.way.references) and variables.may_read(frame.f_code)
+        if probe is self._last_pass and id(frame) == self._last_frame and get_ident() == self._thread:
             # Reading values is most of the cost, and a `for` loop that has only gone round has the same ones.
-            has_gone_round = probe.way.is_a_for_pass and probe is self._last and id(frame) == self._last_frame
-            self._last, self._last_frame = probe, id(frame)
-            found = ""
-            if probe.reads_values:
-                found = probe.last_values[1] if has_gone_round else _values_at(probe, frame)
-            probe.id = probe.id or self._define(probe.way, frame.f_code, found)
-            self._file.write(self._ledger.length, probe.id, found)
-            self._spent += min(perf_counter() - start, _LONGEST_TURN)
+            self._file.write(
+                self._ledger.length, probe.id, probe.last_values[1] if probe.reads_values else ""
+            )
+            self._spent += _PLAIN_TURN
+        elif get_ident() == self._thread:
+            self._record(probe, frame)
         if len(self._recent) >= _TURNS_BETWEEN_REVIEWS:
             self._review()
+
+    def _record(self, probe: Probe, frame: FrameType) -> None:
+        start = perf_counter()
+        if not probe.id:
+            probe.reads_values = bool(probe.way.references) and variables.may_read(frame.f_code)
+        found = _values_at(probe, frame) if probe.reads_values else ""
+        probe.id = probe.id or self._define(probe.way, frame.f_code, found)
+        self._file.write(self._ledger.length, probe.id, found)
+        self._last_pass, self._last_frame = probe if probe.way.is_a_for_pass else None, id(frame)
+        self._spent += min(perf_counter() - start, _LONGEST_TURN)
 
     def switch_off(self, probe: QuietProbe) -> None:
         probe.__class__ = QuietProbe
