@@ -18,6 +18,7 @@ from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietl
 
 LONG_CALLS = 2_000_000
 _WARM_TURNS, _TURNS = 2, 12
+_START_SECONDS = 120
 _OURS = ("hangproof, no compiler", "hangproof")
 _STAND_IN = Path(sys.prefix, "stand-in")
 
@@ -86,7 +87,7 @@ def path_cost(scratch: Path) -> None:
 
 def training_step(scratch: Path) -> None:
     _compile(scratch)
-    times = _in_turns(scratch, "steps.py", 2, ("torchrun", "DETAIL", *_OURS), launches=2 * ROUNDS)
+    times = _in_turns(scratch, "steps.py", 2, ("torchrun", "DETAIL", *_OURS))
     compare("a DDP training step (target: 1.01 times)", times, "ms")
     for how in list(times)[1:]:
         ratios = _by_launch([ours / plain for ours, plain in zip(times[how], times["torchrun"], strict=True)])
@@ -99,11 +100,10 @@ def _in_turns(
     nproc: int,
     ways: Sequence[str],
     python: str = sys.executable,
-    launches: int = ROUNDS,
 ) -> dict[str, list[float]]:
     """The machine's speed drifts by more than the targets, so the jobs run side by side and take turns."""
     times: dict[str, list[float]] = {how: [] for how in ways}
-    for _ in range(launches):  # two processes of one kind differ a little, too
+    for _ in range(ROUNDS):  # two processes of one kind differ a little, too
         with contextlib.ExitStack() as jobs:
             takers = [
                 (how, jobs.enter_context(_taking_turns(scratch, script, nproc, how, python))) for how in ways
@@ -135,8 +135,10 @@ def _taking_turns(
         contextlib.ExitStack() as pipes,
     ):
         pipes.callback(launcher.send_signal, signal.SIGCONT)
+        signal.alarm(_START_SECONDS)  # opening a pipe would wait for ever for a job that has crashed
         go = [pipes.enter_context(open(folder / f"go-{rank}", "w", buffering=1)) for rank in range(nproc)]
         done = [pipes.enter_context(open(folder / f"done-{rank}")) for rank in range(nproc)]
+        signal.alarm(0)
 
         def take() -> float:
             launcher.send_signal(signal.SIGCONT)
