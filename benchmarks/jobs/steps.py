@@ -21,7 +21,7 @@ dist.init_process_group("gloo")
 if dist.get_debug_level() == dist.DebugLevel.DETAIL:
     # DETAIL makes DDP's logger segfault in torch 2.13. The group goes on checking each call.
     dist.set_debug_level(dist.DebugLevel.OFF)
-    dist.Logger.set_construction_data_and_log = lambda *_: None  # type: ignore[method-assign,assignment]
+    dist.Logger.set_construction_data_and_log = lambda *_: None  # type: ignore[method-assign]
 layers = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
 model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
 optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(640, 512)
