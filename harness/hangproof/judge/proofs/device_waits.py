@@ -28,15 +28,14 @@ def may_run_on(history: History) -> bool:
 
 def ranks_behind_a_kernel(history: History) -> set[int]:
     """The ranks that wait for a call which lacks no peer, and which their device may not have got to yet."""
-    if not any(log.has_queued and log.waits for log in history.ranks.values()):
+    if history.absent or not any(log.has_queued and log.waits for log in history.ranks.values()):
         return set()
     history = stream_replay.as_devices_see_it(history)
     waits = (wait for wait in history.open_waits() if wait.call.group.queues)
     return {
         wait.call.rank
         for wait in waits
-        if not history.absent
-        and not wait_graph.missing_ranks(history, wait.call)
+        if not wait_graph.missing_ranks(history, wait.call)
         and not _is_starting(history.ranks[wait.call.rank], wait)
     }
 

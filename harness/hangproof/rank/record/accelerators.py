@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 
 class Accelerator(Protocol):
@@ -64,6 +65,12 @@ class Gpu:
 
 
 IMITATIONS: dict[str, Accelerator] = {}  # by the name of a test backend
+
+
+def backends_of(group: Any) -> dict[str, str]:
+    """The backend that the job asked for, by the type of device."""
+    config = str(c10d._world.pg_backend_config.get(group, ""))  # such as "cpu:gloo,cuda:nccl"
+    return dict(pair.partition(":")[::2] for pair in config.split(","))
 
 
 def behind(backend: str, device_type: str) -> Accelerator | None:

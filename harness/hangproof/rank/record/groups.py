@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from hangproof.ledger import records
 from hangproof.model.operations import Group
 from hangproof.rank.patching import wrap
 from hangproof.rank.record import accelerators, async_calls, rendezvous, splits
-from hangproof.rank.record.calls import DEFAULT_TIMEOUT_MS, GroupState, Pending, milliseconds
+from hangproof.rank.record.calls import DEFAULT_TIMEOUT_MS, GroupState, milliseconds
 from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.state import state
 
@@ -85,7 +84,7 @@ def install(on_default_group: Callable[[], None]) -> None:
             members = given["global_ranks_in_group"] or range(given["group_size"])
             op = "init_process_group" if is_default else "new_group"
             group_state = recorder.forming_state(given["group_name"], members, op, given.get("timeout"))
-            pending = _record_forming(recorder, group_state)
+            pending = recorder.called_to_form(group_state, recorder.groups.address)
             recorder.groups.address = ""
             if accelerator and bound is not None:
                 async_calls.note_device(recorder, pending, async_calls.device_name(accelerator, bound))
@@ -172,7 +171,7 @@ def _rendezvous(
         group_state = recorder.forming_state(
             groups.next_name, range(identity[1]), "init_process_group", kwargs.get("timeout")
         )
-        pending = _record_forming(recorder, group_state)
+        pending = recorder.called_to_form(group_state, recorder.groups.address)
     except Exception as error:
         recorder.give_up(error)
         return stores
@@ -181,15 +180,6 @@ def _rendezvous(
         return itertools.chain([next(stores)], stores)
     finally:
         recorder.rejected(pending, group_state)
-
-
-def _record_forming(recorder: Recorder, group_state: GroupState) -> Pending:
-    thread = recorder.thread
-    before, thread.label = thread.label, recorder.groups.address
-    try:
-        return recorder.called(group_state, group_state.operations[()], 0, sys._getframe())
-    finally:
-        thread.label = before
 
 
 def _check_identity(recorder: Recorder, rank: int, size: int) -> None:
@@ -219,8 +209,7 @@ def _backend_of(group: Any, device: str) -> _Backend:
     timeout_ms = (
         milliseconds(getattr(getattr(backend, "options", None), "_timeout", None)) or DEFAULT_TIMEOUT_MS
     )
-    config = str(c10d._world.pg_backend_config.get(group, ""))  # such as "cpu:gloo,cuda:nccl"
-    asked = dict(pair.partition(":")[::2] for pair in config.split(",")).get(device, "")
+    asked = accelerators.backends_of(group).get(device, "")
     own = str(backend.name()).lower()
     # The job's name for it comes first: "nccl" may be made by a class that has another.
     for name in (asked, own):

@@ -154,6 +154,15 @@ class Recorder:
         thread.last = pending = (number, group_state.timeout_ms)
         return pending
 
+    def called_to_form(self, group_state: GroupState, label: str) -> Pending:
+        """Record the call of a `forming_state`, under this label."""
+        thread = self.thread
+        before, thread.label = thread.label, label
+        try:
+            return self.called(group_state, group_state.operations[()], 0, sys._getframe())
+        finally:
+            thread.label = before
+
     def steady_site(self, frame: FrameType | None) -> int:
         """The site of the call that was just recorded, or 0 if it depends on a loop's key."""
         thread = self.thread

@@ -7,7 +7,6 @@ their order, apart from its collectives, so they are numbered on their own.
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,17 +31,14 @@ class _Split:
     call: tuple[Pending, GroupState] | None = None
 
     def begin(self, parent: Any, label: str) -> None:
-        recorder, thread = self.recorder, self.recorder.thread
-        before, thread.label = thread.label, label
+        recorder = self.recorder
         try:
             name, members = c10d._world.pg_names[parent], c10d._world.pg_group_ranks[parent]
             group_state = recorder.forming_state(f"{name}, split", members, SPLIT, None)
-            pending = recorder.called(group_state, group_state.operations[()], 0, sys._getframe())
+            pending = recorder.called_to_form(group_state, label)
         except Exception as error:
             recorder.give_up(error)
             return
-        finally:
-            thread.label = before
         self.call = (pending, group_state)
         if self.takes_part:
             recorder.waiting(pending)
@@ -90,6 +86,5 @@ def _splitting(original: Callable[..., Any], parent: Any, *args: Any, **kwargs: 
 
 def _is_connected(group: Any) -> bool:
     """Whether it has a communicator on a device. When gloo splits a group, only the new members meet."""
-    device, config = group.bound_device_id, str(c10d._world.pg_backend_config.get(group, ""))
-    backends = (pair.partition(":")[2] for pair in config.split(","))
+    device, backends = group.bound_device_id, accelerators.backends_of(group).values()
     return device is not None and any(accelerators.behind(name, device.type) for name in backends)
