@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from hangproof.model.errors import UsageError
 
-_COMMANDS = ("run", "watch", "hunt", "explain", "repros", "matrix", "bisect", "doctor")
+_COMMANDS = ("run", "watch", "attach", "status", "explain", "hunt", "repros", "matrix", "bisect", "doctor")
 
 
 class _Parser(argparse.ArgumentParser):

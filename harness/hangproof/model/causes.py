@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
 
+from hangproof.model import attached, logs
 from hangproof.model.choices import Slug
 from hangproof.model.decisions import Decision
 from hangproof.model.faults import Fault
@@ -354,6 +355,23 @@ class DumpsAgree:
     missing: Ranks
 
 
+# Jobs that ran without hangproof. `is_observed` says that no rule had to choose the culprits.
+
+
+@dataclass(frozen=True)
+class InLog:
+    cause: Cause
+    found: logs.Found
+    is_observed: bool
+
+
+@dataclass(frozen=True)
+class OnStacks:
+    cause: Cause
+    found: attached.Found
+    is_observed: bool
+
+
 # Runs that show nothing wrong.
 
 
@@ -426,7 +444,7 @@ Evidence = (
     | WatchdogTimeout | RendezvousStalled | TimeLimit | KeptWaiting
     | NodeLost | UncaughtException | Killed | ExitedWithStatus | Signalled | SharedDevice
     | BrokenByFault | FaultNeverFired
-    | NeverReached | DumpsAgreeOnWait | DumpsAgree
+    | NeverReached | DumpsAgreeOnWait | DumpsAgree | InLog | OnStacks
     | NoEnding | RecordLost | OwnFailure | IncompleteLedgers | UnreadableLedgers | UnrecordedRanks
     | NoProcessGroup | GroupsOfOne | WrongBackend | Passed
 )  # fmt: skip

@@ -46,6 +46,8 @@ class Finding:
     def is_blame_observed(self) -> bool:
         """Whether the record shows the culprits at the line, and no rule had to choose them."""
         found = self.evidence
+        if isinstance(found, causes.InLog | causes.OnStacks):
+            return found.is_observed
         if not isinstance(found, causes.Diverged):
             return True
         if found.raised or found.flag or found.resumed_apart or found.cause == causes.Cause.SHARED_GROUP:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from hangproof.model import causes
+from hangproof.model import attached, causes, logs
 from hangproof.model.frames import Frame
 from hangproof.model.verdict import Outcome
 
@@ -161,11 +161,19 @@ class DumpsLackStacks(NamedTuple):
     ranks: Ranks
 
 
+class AboutLog(NamedTuple):
+    note: logs.Note
+
+
+class AboutAttach(NamedTuple):
+    note: attached.Note
+
+
 Note = (
     InsideTry | WatchdogAborted | HandledSignal | KilledWhenDone | LastWait | OtherAttempt | AlsoFound
     | FaultRole | LeftRunning | LeftToRestart | Rescued
     | SilentNode | NoRecord | LedgerGap | NoSource | EditedSource | InsideAPackage | BeganEarlier
     | Unreadable | EarlierVerdict
     | DumpLimit | DumpEndsEarly | DumpsWrapped | DumpsReadInPart | DumpsAreNewer | DumpsLackStacks
-    | GpuStopped | NoDump | OtherLine
+    | GpuStopped | NoDump | OtherLine | AboutLog | AboutAttach
 )  # fmt: skip

@@ -10,7 +10,7 @@ from hangproof.model import causes
 from hangproof.model.causes import Blocker, Cause, Waiters
 from hangproof.model.findings import Finding
 from hangproof.model.wording import count_of, join_words, name_missing, name_ranks, name_signal
-from hangproof.report import divergence
+from hangproof.report import attached, divergence, logs
 from hangproof.report.phrases import Words, moment, name_call, name_exception, why_missed
 
 _PAIR_UP = "give each send a recv with the same tag, and have one side receive first or use isend."
@@ -41,6 +41,10 @@ def describe(found: causes.Evidence) -> Words:
     match found:
         case causes.Diverged():
             return divergence.describe(found)
+        case causes.InLog():
+            return logs.describe(found.found)
+        case causes.OnStacks():
+            return attached.describe(found.found)
         case causes.OversizedSend(send, recv):
             return Words(
                 f"rank {send.rank} sent {divergence.name_argument(send, 'size')} of {send.operation.dtype}, "

@@ -7,7 +7,7 @@ import os
 from hangproof.model import notes
 from hangproof.model.ownership import OWN_CODE
 from hangproof.model.wording import name_missing, name_ranks, name_signal, with_article
-from hangproof.report import causes
+from hangproof.report import attached, causes, logs
 from hangproof.report.phrases import name_call, name_frame
 
 
@@ -32,6 +32,10 @@ def describe(note: notes.Note) -> str:
             return f"where the record ends, {waiting} in {name_call(call)} for {name_ranks(missing)}"
         case notes.OtherAttempt(number, total, outcome, evidence):
             return f"attempt {number} of {total} ended as {outcome}: {causes.describe(evidence).summary}"
+        case notes.AboutLog(about_log):
+            return logs.describe_note(about_log)
+        case notes.AboutAttach(about_attach):
+            return attached.describe_note(about_attach)
         case notes.AlsoFound(evidence):
             return causes.describe(evidence).summary
         case notes.FaultRole(role):

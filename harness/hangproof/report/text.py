@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import textwrap
 
-from hangproof.model.causes import Diverged
+from hangproof.model.causes import Diverged, InLog, OnStacks
 from hangproof.model.findings import Finding
-from hangproof.model.frames import Frame, Stack, innermost_user_frame
-from hangproof.model.history import History, RankLog, ThreadStack
+from hangproof.model.frames import Frame
+from hangproof.model.history import History
 from hangproof.model.operations import Raised
 from hangproof.model.verdict import Outcome
-from hangproof.model.wording import count_of, name_ranks
-from hangproof.report import decision, notes
+from hangproof.report import attached, decision, logs, notes, stacks
 from hangproof.report.causes import words_of
 from hangproof.report.document import Document, Line, headline, indented, joined
 from hangproof.report.escaping import printable
@@ -25,8 +23,6 @@ _GUESS = "The choice of rank and line is a guess, from the stacks and the source
 _LINES_BEFORE = 1
 _MOST_LINES_AFTER = 4
 _MAX_MESSAGE_LINES = 12
-_MAX_STACKS = 16
-_THREADS = {"thread": ", another thread", "child": ", a child process"}
 
 
 def render(history: History, finding: Finding, cwd: str, page: str | None) -> Document:
@@ -53,9 +49,10 @@ def render(history: History, finding: Finding, cwd: str, page: str | None) -> Do
             [headline(finding.outcome, label(finding.outcome, finding.certain), summary_of(finding))],
             answer,
             chains,
+            _outside_evidence(finding, cwd),
             map(indented, _traceback(history, finding.raised, cwd) if finding.raised else []),
             [divergence_table(history, finding.divergence)] if finding.divergence else [],
-            map(indented, _stacks(history, cwd) if shows_stacks and not history.is_from_dumps else []),
+            map(indented, stacks.grouped(history, cwd) if shows_stacks and not history.is_from_dumps else []),
             [indented(name_injection(injection, cwd)) for injection in finding.injections],
             advice,
         ]
@@ -81,6 +78,16 @@ def _answer(history: History, finding: Finding, cwd: str) -> list[Line]:
     return [*lines, Line(""), *_excerpt(history, place, cwd, (place.line, place.line))]
 
 
+def _outside_evidence(finding: Finding, cwd: str) -> list[Line]:
+    match finding.evidence:
+        case InLog(found=in_log):
+            return logs.evidence(in_log, cwd)
+        case OnStacks(found=on_stacks):
+            return attached.evidence(on_stacks, cwd)
+        case _:
+            return []
+
+
 def _chains(finding: Finding) -> list[Line]:
     found = finding.evidence
     if not isinstance(found, Diverged) or finding.raised or not found.call.site.stack:
@@ -104,51 +111,4 @@ def _excerpt(
 
 def _traceback(history: History, raised: Raised, cwd: str) -> list[str]:
     message = f"{raised.type}: {raised.message}".removesuffix(": ").splitlines()
-    return ["Traceback:", *_frames(history, raised.stack, cwd), *message[:_MAX_MESSAGE_LINES]]
-
-
-def _stacks(history: History, cwd: str) -> list[str]:
-    """Each rank's stacks, once for all the ranks that have the same."""
-    alike: dict[tuple[ThreadStack, ...] | str, list[int]] = {}
-    for rank, log in history.ranks.items():
-        own = tuple(s for s in log.stacks if s.thread == "main" or innermost_user_frame(s.stack))
-        alike.setdefault(own or _why_no_stack(log), []).append(rank)
-    lines = []
-    for threads, ranks in list(alike.items())[:_MAX_STACKS]:
-        if isinstance(threads, str):
-            lines.append(f"{name_ranks(ranks)}: {threads}")
-            continue
-        for entry in threads:
-            which = _THREADS.get(entry.kind, "") + (", which sleeps in a loop" if entry.is_polling else "")
-            lines += [f"{name_ranks(ranks)}{which}:", *_frames(history, entry.stack, cwd)]
-    if others := [rank for ranks in list(alike.values())[_MAX_STACKS:] for rank in ranks]:
-        lines.append(f"{name_ranks(others)}: see the full report")
-    for stack in dict.fromkeys(history.other_stacks):
-        lines += ["a process that is not one of these ranks:", *_frames(history, stack, cwd)]
-    return lines
-
-
-def _why_no_stack(log: RankLog) -> str:
-    if log.absent:
-        return "no record"
-    if not log.gone:
-        return "no stack (stopped, or not yet started)"
-    return "exited" if log.exit_code is None else f"exited with status {log.exit_code}"
-
-
-def _frames(history: History, stack: Stack, cwd: str) -> list[str]:
-    """Outermost first, with each stretch of library frames folded into a line."""
-    start = next((i for i, frame in enumerate(stack) if not frame.library), 0)
-    lines = []
-    for is_library, run in itertools.groupby(stack[start:], key=lambda frame: bool(frame.library)):
-        frames = list(run)
-        if is_library:
-            libraries = ", ".join(dict.fromkeys(frame.library for frame in frames))
-            lines.append(
-                f"  ({count_of(len(frames), 'frame')} of {libraries}, ending in {frames[-1].function})"
-            )
-            continue
-        for frame in frames:
-            text = (history.sources.text(frame.file, frame.line) or "").strip()[:200]
-            lines.append(f"  {name_frame(frame, cwd)}{f': {text}' if text else ''}")
-    return lines
+    return ["Traceback:", *stacks.frame_lines(history, raised.stack, cwd), *message[:_MAX_MESSAGE_LINES]]

@@ -17,11 +17,14 @@ from hangproof.model.notes import NoSource
 from hangproof.runs import loading
 from hangproof.runs.folder import PAGE, REPORT, RunFolder, is_our_page, runs_in
 from hangproof.runs.node import NodeState
+from hangproof.session import attached
 from hangproof.session.result import Result, judge_run, write_up
 
 
 def explain(paths: Sequence[Path], out: Path | None = None) -> Result:
     """With `out`, the result has a page, and says that it is kept there. Nothing is written."""
+    if result := attached.explain(paths, out):
+        return result
     nodes, dumps = _find(paths)
     history, finding = _judge_dumps(dumps) if dumps else _judge_folders(nodes)
     # The rules that tell an extra call from a skipped one read the conditions around it.
