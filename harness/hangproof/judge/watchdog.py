@@ -44,7 +44,7 @@ def notes(history: History) -> list[WatchdogAborted]:
 
 def unexplained(history: History, ended: list[Call]) -> Finding | None:
     """The watchdog ended a rank although its peers had answered all of its calls."""
-    pending = wait_graph.pending_calls(history)
+    pending = wait_graph.pending_calls(history) if ended else {}
     for call in ended:
         if history.absent or (call.rank in pending and wait_graph.missing_ranks(history, pending[call.rank])):
             continue

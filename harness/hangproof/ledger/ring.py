@@ -24,8 +24,10 @@ def read_after(path: str, position: int) -> bytes:
     try:
         first = _first_surviving(fd, position)
         # A record that was whole in one read is whole in the next, however the bytes were copied.
-        count = len(_run_from(fd, first, CAPACITY)) // _SIZE
-        return _run_from(fd, first, count)
+        data = _run_from(fd, first, CAPACITY)
+        if data == os.pread(fd, len(data), (first - 1) % CAPACITY * _SIZE):
+            return data
+        return _run_from(fd, first, len(data) // _SIZE)
     except OSError:
         return b""
     finally:

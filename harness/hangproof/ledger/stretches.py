@@ -14,6 +14,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
+from struct import Struct
 from typing import Literal
 
 from hangproof.ledger import ring
@@ -80,6 +81,21 @@ class Outline:
     def events(self) -> int:
         """How many the training loop had."""
         return sum(self.forwards) + sum(self.loaders) + len(self.steps) + len(self.epochs)
+
+
+@functools.lru_cache(maxsize=64)
+def _layouts(kinds: bytes) -> tuple[Struct, Struct]:
+    """One that picks out the call's number from each record that is about a call, and one that picks the calls."""
+    skip, number = f"{_SIZE}x", f"{_INDEX_AT}xq{_SIZE - _COUNT_AT}x"
+    return (
+        Struct("<" + "".join(number if kind in _ABOUT_A_CALL else skip for kind in kinds)),
+        Struct("<" + "".join(f"{_SIZE}s" if kind == CALLED else skip for kind in kinds)),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _places(numbers: tuple[int, ...], first: int) -> tuple[int, ...]:
+    return tuple([number - first for number in numbers])
 
 
 @functools.lru_cache(maxsize=64)
@@ -177,14 +193,14 @@ def pack(
     """Pack routine records, without adding them to the history. None if they have to be read one by one."""
     sites, operations = defined
     first, kinds = ring.first_number(data), ring.kinds(data)
-    named = compress(_column(data, _INDEX_AT, "q").tolist(), kinds.translate(_IS_ABOUT_A_CALL))
-    outline = _outline(kinds, tuple([number - first for number in named]))
+    calls_named, call_records = _layouts(kinds)
+    outline = _outline(kinds, _places(calls_named.unpack(data), first))
     if outline is None:
         return None
     if not sites.keys() >= set(map(_column(data, _SITE_AT, "I").__getitem__, outline.waits)) - {0}:
         return None
 
-    called = b"".join([data[place * _SIZE : place * _SIZE + _SIZE] for place in outline.places])
+    called = b"".join(call_records.unpack(data))
     site_ids, operation_ids = (
         _column(called, _SITE_AT, "I").tolist(),
         _column(called, _DETAIL_AT, "I").tolist(),

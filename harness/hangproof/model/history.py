@@ -421,16 +421,20 @@ class History:
         next_seq = self.next_seq.get(call.group, {})
         if len(next_seq) == len(call.group.members) and min(next_seq.values(), default=0) > call.seq:
             return set()  # the usual case, which each of a thousand ranks asks about
-        return {rank for rank in self.present(call.group) if next_seq.get(rank, 0) <= call.seq}
+        seq = call.seq
+        return set(self._with_ledgers([r for r in call.group.members if next_seq.get(r, 0) <= seq]))
 
     def present(self, group: Group) -> list[int]:
         """The members that have a ledger."""
-        return [rank for rank in group.members if rank in self.ranks and not self.ranks[rank].absent]
+        return self._with_ledgers(group.members)
 
     def open_waits(self) -> Iterator[Wait]:
         for log in self.ranks.values():
             if not log.gone:
                 yield from log.waits.values()
+
+    def _with_ledgers(self, ranks: Iterable[int]) -> list[int]:
+        return [rank for rank in ranks if rank in self.ranks and not self.ranks[rank].absent]
 
     def _unpair(self, call: Call) -> None:
         self.paired[call.group].get(call.seq, {}).pop(call.rank, None)

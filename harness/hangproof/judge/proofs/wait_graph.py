@@ -147,7 +147,7 @@ def pending_calls(history: History) -> dict[int, Call]:
         recent = (call for call in queued if call.seq >= starts.get(call.group, 0))
         unmatched = next((call for call in chain(waited, recent) if missing_ranks(history, call)), None)
         if unmatched or waited:
-            pending[rank] = _oldest_unmatched(history, unmatched) if unmatched else waited[0]
+            pending[rank] = _oldest_unmatched(history, unmatched, starts) if unmatched else waited[0]
     return pending
 
 
@@ -167,9 +167,7 @@ def has_failed(log: RankLog) -> bool:
     return log.died or (log.failure is not None and log.failure.type != "SystemExit")
 
 
-def _oldest_unmatched(history: History, call: Call) -> Call:
+def _oldest_unmatched(history: History, call: Call, starts: dict[Group, int]) -> Call:
     if not call.is_collective:
         return call
-    next_seq = history.next_seq[call.group]
-    seq = min(next_seq.get(rank, 0) for rank in history.present(call.group))
-    return history.calls_at(call.group, seq).get(call.rank, call)
+    return history.calls_at(call.group, starts[call.group]).get(call.rank, call)
