@@ -50,6 +50,11 @@ class Reader:
         self._step = 0
         self._epoch = UNKNOWN
 
+    @property
+    def step(self) -> int:
+        """The optimizer steps that the rank has finished, as far as has been read."""
+        return self._step
+
     def read_definitions(self) -> None:
         for line in self._tail(records.DEFINITIONS, self._definitions_read).split(b"\n")[:-1]:
             self._definitions_read += len(line) + 1
@@ -217,9 +222,8 @@ class Reader:
                     if thread in waits and waits[thread].call is call:  # its group has connected
                         del waits[thread]
                 elif kind == WAITING:
-                    waits[thread] = new(
-                        Wait, (call, sites[site] if site else call.site, count / 1000, detail)
-                    )
+                    where = sites[site] if site else call.site
+                    waits[thread] = new(Wait, (call, where, count / 1000, detail, time or call.time))
                 elif kind == RETURNED:
                     waits.pop(thread, None)
                     call.state, log.failed_wait = done, None

@@ -9,7 +9,7 @@ from hangproof.model import causes
 from hangproof.model.decisions import Decision
 from hangproof.model.frames import Frame
 from hangproof.model.history import Position
-from hangproof.model.notes import Note
+from hangproof.model.notes import Note, SlowRanks
 from hangproof.model.operations import Raised
 from hangproof.model.verdict import Outcome
 
@@ -41,6 +41,11 @@ class Finding:
     @property
     def cause(self) -> causes.Cause | None:
         return self.evidence.cause
+
+    @property
+    def slow_ranks(self) -> list[int]:
+        notes = (note for note in self.notes if isinstance(note, SlowRanks))
+        return sorted(slow.call.rank for note in notes for slow in note.ranks)
 
     @property
     def is_blame_observed(self) -> bool:

@@ -117,6 +117,7 @@ class Wait(NamedTuple):
     site: CallSite
     timeout: float  # seconds until it raises by itself
     other_threads: int = 0  # the rank's other threads and pending callbacks, whatever they are for
+    since: float = 0.0  # by the rank's clock
 
     @property
     def is_blocking(self) -> bool:
@@ -214,6 +215,7 @@ class RankLog:
     gap: str = ""  # why its ledger cannot be relied on
     absent: bool = False  # there is no ledger: it has not started, or its node's folder is missing
     node: int | None = None
+    host: str = ""  # the same for ranks that share a clock
     stopped_at: float = 0.0  # when its launcher told it to stop
     caught: deque[Raised] = field(default_factory=lambda: deque(maxlen=256))
     unwinding: Raised | None = None  # in flight while it waits for a thread, a queue or a process

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from hangproof.model import attached, causes, logs
 from hangproof.model.frames import Frame
+from hangproof.model.history import Call
 from hangproof.model.verdict import Outcome
 
 Ranks = tuple[int, ...]
@@ -161,6 +162,17 @@ class DumpsLackStacks(NamedTuple):
     ranks: Ranks
 
 
+class SlowRank(NamedTuple):
+    call: Call  # one from the line that it is most late for
+    usually_by: float
+    seconds: float  # for which the others waited, out of the next
+    out_of: float
+
+
+class SlowRanks(NamedTuple):
+    ranks: tuple[SlowRank, ...]
+
+
 class AboutLog(NamedTuple):
     note: logs.Note
 
@@ -175,5 +187,5 @@ Note = (
     | SilentNode | NoRecord | LedgerGap | NoSource | EditedSource | InsideAPackage | BeganEarlier
     | Unreadable | EarlierVerdict
     | DumpLimit | DumpEndsEarly | DumpsWrapped | DumpsReadInPart | DumpsAreNewer | DumpsLackStacks
-    | GpuStopped | NoDump | OtherLine | AboutLog | AboutAttach
+    | GpuStopped | NoDump | OtherLine | SlowRanks | AboutLog | AboutAttach
 )  # fmt: skip

@@ -55,6 +55,7 @@ class Verdict:
     fix: str | None = field(default=None, repr=False)
     decision: dict[str, Any] | None = field(default=None, repr=False)
     blame: str | None = field(default=None, repr=False)
+    slow_ranks: list[int] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         return self.report

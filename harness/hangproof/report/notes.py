@@ -8,7 +8,7 @@ from hangproof.model import notes
 from hangproof.model.ownership import OWN_CODE
 from hangproof.model.wording import name_missing, name_ranks, name_signal, with_article
 from hangproof.report import attached, causes, logs
-from hangproof.report.phrases import name_call, name_frame
+from hangproof.report.phrases import line_of, name_call, name_duration, name_frame
 
 
 def describe(note: notes.Note) -> str:
@@ -32,6 +32,8 @@ def describe(note: notes.Note) -> str:
             return f"where the record ends, {waiting} in {name_call(call)} for {name_ranks(missing)}"
         case notes.OtherAttempt(number, total, outcome, evidence):
             return f"attempt {number} of {total} ended as {outcome}: {causes.describe(evidence).summary}"
+        case notes.SlowRanks(slow):
+            return _slow_ranks(slow)
         case notes.AboutLog(about_log):
             return logs.describe_note(about_log)
         case notes.AboutAttach(about_attach):
@@ -128,3 +130,20 @@ def describe(note: notes.Note) -> str:
                 f"there are no stacks for {name_ranks(ranks)}, so no lines: only a pickled dump has them, "
                 "and only if it was written with stack traces"
             )
+
+
+def _slow_ranks(slow: tuple[notes.SlowRank, ...]) -> str:
+    call, usually_by, seconds, out_of = slow[0]
+    line = line_of(call.site.stack)
+    late = (
+        f"rank {call.rank} is slow: it comes about {name_duration(usually_by)} after the others to "
+        f"{name_call(call)}{line and f' at {line}'}, which {'may have cost' if call.group.queues else 'cost'} "
+        f"{name_duration(seconds)} in {name_duration(out_of)} ({seconds / out_of:.0%})"
+    )
+    if others := [other.call.rank for other in slow[1:]]:
+        late += f". So {'are' if others[1:] else 'is'} {name_ranks(others)}, by up to {name_duration(slow[1].seconds)}"
+    if call.group.queues:
+        late += (
+            ". These are the times at which the hosts queued the call; their GPUs may still have been busy"
+        )
+    return late

@@ -52,6 +52,15 @@ def name_exception(raised: Raised) -> str:
     return f"{raised.type}: {message[:200]}" if message else raised.type
 
 
+def name_duration(seconds: float) -> str:
+    """`40 ms`, `2.5 s`, `14 min`, `9.2 h`."""
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
 def name_frame(frame: Frame, cwd: str) -> str:
     return f"{shortened(frame.file, cwd)}:{frame.line} in {frame.function}"
 

@@ -52,7 +52,10 @@ def render(history: History, finding: Finding, cwd: str, page: str | None) -> Do
             _outside_evidence(finding, cwd),
             map(indented, _traceback(history, finding.raised, cwd) if finding.raised else []),
             [divergence_table(history, finding.divergence)] if finding.divergence else [],
-            map(indented, stacks.grouped(history, cwd) if shows_stacks and not history.is_from_dumps else []),
+            map(
+                indented,
+                stacks.grouped(history, cwd) if shows_stacks and _may_have_stacks(history, finding) else [],
+            ),
             [indented(name_injection(injection, cwd)) for injection in finding.injections],
             advice,
         ]
@@ -63,7 +66,7 @@ def _answer(history: History, finding: Finding, cwd: str) -> list[Line]:
     """The line to edit: where the ranks parted if that is known, and else the most responsible line."""
     found, place = finding.decision, finding.places[0].frame if finding.places else None
     if found is None:
-        guess = [] if finding.is_blame_observed else [indented(_GUESS)]
+        guess = [] if finding.is_blame_observed or isinstance(finding.evidence, InLog) else [indented(_GUESS)]
         return [*_excerpt(history, place, cwd), *guess] if place else []
     # The lines that it leads to are shown below it, if they are near.
     line, same_file = found.frame.line, place is not None and place.file == found.frame.file
@@ -76,6 +79,12 @@ def _answer(history: History, finding: Finding, cwd: str) -> list[Line]:
     if found.is_a_lead:
         return [*_excerpt(history, place, cwd), Line(""), *lines]
     return [*lines, Line(""), *_excerpt(history, place, cwd, (place.line, place.line))]
+
+
+def _may_have_stacks(history: History, finding: Finding) -> bool:
+    """Whether a rank without a stack is worth a word. Dumps have none, and logs seldom have."""
+    is_outside = history.is_from_dumps or isinstance(finding.evidence, InLog)
+    return not is_outside or any(log.stacks for log in history.ranks.values())
 
 
 def _outside_evidence(finding: Finding, cwd: str) -> list[Line]:

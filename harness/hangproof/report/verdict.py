@@ -44,6 +44,7 @@ def verdict_of(history: History, finding: Finding, report: Document, run_dir: st
         fix=words.fix or None,
         decision=decision.as_json(finding.decision) if finding.decision else None,
         blame=_blame(finding),
+        slow_ranks=finding.slow_ranks,
     )
 
 

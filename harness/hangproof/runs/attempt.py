@@ -43,6 +43,7 @@ class Attempt:
         """Bring the history up to date with the ledgers, and with what is known of their processes."""
         for rank, reader in self.readers.items():
             member, log = self.members[rank], self.history.ranks[rank]
+            log.host = member.host
             status = status_of(member)  # first: a rank is gone only once all its records are read
             if status.gone != log.gone or (not status.gone and status.records != reader.position):
                 reader.read_into(self.history, log, status.records)

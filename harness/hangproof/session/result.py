@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from hangproof.judge import attempts as judge
-from hangproof.judge import injected
+from hangproof.judge import injected, slow_ranks
 from hangproof.judge.attempts import Judged
 from hangproof.model import causes
 from hangproof.model.ending import Ending, Reason
 from hangproof.model.faults import Fault
 from hangproof.model.findings import Finding
 from hangproof.model.history import History
-from hangproof.model.notes import EditedSource
+from hangproof.model.notes import EditedSource, SlowRanks
 from hangproof.model.verdict import Outcome, Verdict
 from hangproof.report import text
 from hangproof.report.document import Document, as_text
@@ -72,6 +72,12 @@ def judge_run(
             Outcome.INCONCLUSIVE, causes.UnreadableLedgers(len(index.unreadable)), certain=False
         )
     finding = injected.account(finding, faults, history, histories)
+    if not finding.divergence:  # after one, calls are paired with those of other steps
+        has_passed = finding.outcome == Outcome.PASS
+        slow = slow_ranks.find(
+            history, slow_ranks.MOST_CALLS if has_passed else slow_ranks.MOST_CALLS_OF_A_FAILURE
+        )
+        finding = finding.with_notes(SlowRanks(slow)) if slow else finding
     frames = [place.frame for place in finding.places] + (
         [finding.decision.frame] if finding.decision else []
     )
