@@ -69,7 +69,7 @@ bench: install
 install: $(VENV)/installed
 
 # Most of the installed files are never imported, so they are compiled on first use.
-$(VENV)/installed: pyproject.toml Makefile
+$(VENV)/installed: pyproject.toml Makefile harness/hangproof.pth
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile $(PINS) --editable '.[lightning,dev]'
 	touch $@

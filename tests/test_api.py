@@ -43,14 +43,16 @@ def test_the_public_api_is_pinned():
     )
     assert " ".join(field.name for field in dataclasses.fields(hangproof.Verdict)) == (
         "outcome cause certain culprit_ranks sites summary world_size backend collectives exit_codes "
-        "first_divergence stacks notes report run_dir faults format fix decision blame"
+        "first_divergence stacks notes report run_dir faults format fix decision blame slow_ranks"
     )
 
 
 JOB_FLAGS = "--backend --out --stall --timeout"
 FLAGS = {
     "run": f"{JOB_FLAGS} -m -n --fault --html --start",
-    "watch": f"{JOB_FLAGS} --fault --html --report-only",
+    "watch": f"{JOB_FLAGS} --fault --html --on-hang --report-only",
+    "attach": "--inject --out",
+    "status": "",
     "hunt": f"{JOB_FLAGS} -m -n --budget --fault --html --kind --seed --start",
     "explain": "--out",
     "repros": f"{JOB_FLAGS} -n -v --start --verbose",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 
 from hangproof.cli.options import Commands, add_backend, add_faults, add_html, add_out
 from hangproof.cli.output import announce, exit_status
@@ -11,6 +12,7 @@ from hangproof.model.faults import parse_all
 from hangproof.model.job import DEFAULT_STALL, WATCH_GRACE, Command, Job, Limits
 from hangproof.model.verdict import Cause, Outcome
 from hangproof.session import live
+from hangproof.session.on_hang import HangCommand
 
 
 def add_parser(commands: Commands) -> None:
@@ -31,6 +33,11 @@ def add_parser(commands: Commands) -> None:
         help=f"end it after S seconds without progress (default: report after {DEFAULT_STALL:g}, and go on)",
     )
     add("--report-only", action="store_true", help="never end the job, whatever is found")
+    add(
+        "--on-hang",
+        metavar="COMMAND",
+        help="run this shell command at each hang, with the report on stdin, and report.json in $HANGPROOF_REPORT",
+    )
     add_out(parser)
     add_html(parser)
     add_faults(parser)
@@ -46,6 +53,8 @@ def watch(options: argparse.Namespace) -> int:
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         raise UsageError("name a command, as in `hangproof watch -- torchrun --nproc-per-node 2 train.py`")
+    if options.on_hang is not None and not options.on_hang.strip():
+        raise UsageError("--on-hang needs a shell command, and was given an empty one")
     job = Job(
         Command(tuple(words)),
         None,
@@ -55,7 +64,16 @@ def watch(options: argparse.Namespace) -> int:
         grace=WATCH_GRACE,
         faults=parse_all(options.faults),
     )
-    result = live.run(job, options.out, echo=None, announce=announce, forward_signals=True, html=options.html)
+    with contextlib.closing(HangCommand(options.on_hang)) as on_hang:
+        result = live.run(
+            job,
+            options.out,
+            echo=None,
+            announce=announce,
+            when_written=on_hang.tell,
+            forward_signals=True,
+            html=options.html,
+        )
     verdict, status = result.verdict, result.status
     if result.signal or status is None or verdict.outcome in (Outcome.HANG, Outcome.DESYNC):
         return exit_status(result)

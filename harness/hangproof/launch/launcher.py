@@ -21,6 +21,8 @@ from hangproof.runs.folder import RunFolder
 class Launcher(abc.ABC):
     """The processes of one job, from their start to the last kill."""
 
+    knows_status = True  # whether `status` is the command's own, or only says that it is over
+
     def __init__(self, job: Job, folder: RunFolder, echo: bool | None) -> None:
         """With `echo` of None the job has our own stdout and stderr, so a terminal stays one."""
         self.start_method = ""  # as run.json has it

@@ -42,6 +42,8 @@ class ProcessState:
 
         # Under `hangproof watch`.
         self.watch_folder = ""  # for the ledgers
+        self.is_monitored = False  # by HANGPROOF_MONITOR. `watch_folder` is then a link, while ranks run
+        self.has_reaped_a_rank = False
         self.join_stage = (0, "")  # with the pid, as a forked child starts again
         self.failure_seen_by = 0  # the pid of a launcher that has reaped a failed rank. It may fork new ones
         # At `sys.exit`: the ledger's length, the exception's id, the status, and whether no signal handler called it.

@@ -1,23 +1,28 @@
-"""The start of every Python process under `hangproof watch`. Most are no ranks, so this imports little.
+"""The start of every Python process under `hangproof watch` or HANGPROOF_MONITOR.
 
-Each installed hangproof.pth names this module, and an editable install does not renew that. So it must not move.
+Most are no ranks, so this imports little. Each installed hangproof.pth names this module, and an
+editable install does not renew that. So it must not move.
 """
 
 from __future__ import annotations
 
 import os
 
-from hangproof.rank.startup import attach, launchers
+from hangproof.rank.startup import attach, launchers, monitored
 from hangproof.rank.state import state
-from hangproof.rank.variables import HANDOVER, STACKS_ONLY, WATCH
+from hangproof.rank.variables import HANDOVER, MONITOR, MONITORED, STACKS_ONLY, WATCH
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
-OWN_VARIABLES = (WATCH, launchers.CLAIMED)
+OWN_VARIABLES = (WATCH, MONITOR, MONITORED, launchers.CLAIMED)
 
 
 def begin() -> None:
     """Attach to this process, once. Both hangproof.pth and hook/sitecustomize.py call this."""
     ledgers = os.environ.get(WATCH)
+    if (
+        ledgers is None and os.environ.get(MONITOR) and not state.watch_folder
+    ):  # our own helpers set WATCH to ""
+        ledgers = monitored.begin()
     if ledgers and not state.watch_folder:
         attach.to_any_process(ledgers)
         if handover := os.environ.pop(HANDOVER, ""):

@@ -49,6 +49,7 @@ def run(
     reused: bool = True,
     html: bool | None = None,
     announce: Announce = lambda _: None,
+    when_written: Announce = lambda _: None,
     forward_signals: bool = False,
     build_recorder: bool = True,
 ) -> Result:
@@ -60,6 +61,7 @@ def run(
         reused: This process will run more jobs, so it is worth preloading more, and reserving GPUs.
         html: Whether to write report.html. By default, a run that does not pass gets one.
         announce: Called with the verdict as soon as it is known, and with any that leaves the job running.
+        when_written: Called with the same ones, once their reports and pages are in the run folder.
         forward_signals: Pass on the signals that do not stop us, as a wrapper around the command should.
         build_recorder: If the job is long and its ranks lack the compiled recorder, build that for later jobs.
     """
@@ -73,7 +75,17 @@ def run(
     forwarding = signals.passed_on(launcher.send) if forward_signals else contextlib.nullcontext()
     long_job = LongJob(job, notices.say if build_recorder else None)
     with signals.deferred() as received, forwarding, contextlib.closing(long_job):
-        return Session(job, folder, launcher, html=html, announce=announce, long_job=long_job).run(received)
+        session = Session(
+            job, folder, launcher, html=html, announce=announce, when_written=when_written, long_job=long_job
+        )
+        return session.run(received)
+
+
+def follow(job: Job, folder: RunFolder, launcher: Launcher, announce: Announce) -> Result:
+    """Supervise ranks that somebody else has started. Signals that are meant for them do not end us."""
+    long_job = LongJob(job, notices.say)
+    with signals.deferred() as received, signals.passed_on(launcher.send), contextlib.closing(long_job):
+        return Session(job, folder, launcher, announce=announce, long_job=long_job).run(received)
 
 
 def check(job: Job) -> None:
@@ -100,10 +112,11 @@ class Session:
         clock: Callable[[], float] = time.monotonic,
         html: bool | None = None,
         announce: Announce = lambda _: None,
+        when_written: Announce = lambda _: None,
         long_job: LongJob | None = None,
     ) -> None:
         self._job, self._folder, self._launcher, self._clock = job, folder, launcher, clock
-        self._html, self._announce = html, announce
+        self._html, self._announce, self._when_written = html, announce, when_written
         self._monitor = Monitor(job, folder, launcher, inspector, clock, long_job)
 
     def run(self, received: Sequence[int]) -> Result:
@@ -208,6 +221,8 @@ class Session:
             pages.write(result, self._folder)
         except Exception as error:  # the verdict stands without it, and ranks may yet have to be stopped
             warn(f"could not write the page: {error!r}")
+        if announce:
+            self._when_written(result)
         if self._folder.out is None:
             pruning.prune(self._folder.path.parent)
 

@@ -248,7 +248,8 @@ class Supervisor:
 
     def _exited(self, now: float) -> Ending | None:
         is_over = self._is_command_over(now) if self._job.is_watched else self._are_ranks_over(now)
-        return Ending("exited", status=self._launcher.status) if is_over else None
+        status = self._launcher.status if self._launcher.knows_status else None
+        return Ending("exited", status=status) if is_over else None
 
     def _are_ranks_over(self, now: float) -> bool:
         """Whether all have exited, or one has crashed: as under torchrun, that ends the job."""

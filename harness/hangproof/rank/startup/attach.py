@@ -66,7 +66,11 @@ def to_watched_process(ledgers: str) -> None:
         from hangproof.rank.startup.identity import RankIdentity
 
         _prepare_possible_rank()
-        RankIdentity(open_ledger).expect(*numbers)
+        identity, pid = RankIdentity(open_ledger), os.getpid()
+        if not state.is_monitored:
+            identity.expect(*numbers)
+        elif numbers[1] > 1:  # a rank starts a supervisor, and a batch script gives `pip` rank variables too
+            when_imported("torch", lambda _: identity.expect(*numbers) if os.getpid() == pid else None)
     when_imported("torch", lambda _: state.install_once(_patch_watched_torch))
 
 

@@ -18,7 +18,7 @@ from hangproof import faults
 from hangproof.ledger import exits
 from hangproof.rank.patching import wrap
 from hangproof.rank.record import exit_status, rendezvous
-from hangproof.rank.startup import launchers
+from hangproof.rank.startup import launchers, monitored
 from hangproof.rank.state import state
 
 __tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
@@ -66,6 +66,8 @@ class RankIdentity:
         if before == "joined" and state.recorder:
             state.recorder.define("process", left=True)  # a new default group is a new attempt
         if before in ("", "joined"):
+            if state.is_monitored and not (folder := monitored.register()):
+                return
             with contextlib.suppress(OSError):
                 os.close(os.open(exits.path(folder, pid), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
             self._open_ledger(folder, rank, world_size, stage=stage, **_process_facts(), **facts)

@@ -26,6 +26,12 @@ def install() -> None:
     wrap_builtin(os, "killpg", _signal)
 
 
+def has_peers() -> bool:
+    """Whether the environment makes this process one of several ranks."""
+    pairs = ((os.environ.get(rank, ""), os.environ.get(size, "")) for rank, size in _RANK_VARIABLES)
+    return any(rank.isdecimal() and size.isdecimal() and int(size) > 1 for rank, size in pairs)
+
+
 def claim_rank_variables() -> tuple[int, int] | None:
     """The rank and world size that the environment gives this process, and not its children."""
     for names in _RANK_VARIABLES:
@@ -44,8 +50,10 @@ def _reap(original: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, in
     pid, status = original(*args)
     if pid > 0 and not os.WIFSTOPPED(status) and not os.WIFCONTINUED(status):
         code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        if exits.add(state.watch_folder, pid, exits.STATUS, code) and code != 0:
-            state.failure_seen_by = os.getpid()
+        if exits.add(state.watch_folder, pid, exits.STATUS, code):
+            state.has_reaped_a_rank = True
+            if code != 0:
+                state.failure_seen_by = os.getpid()
     return pid, status
 
 

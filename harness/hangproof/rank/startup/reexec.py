@@ -61,6 +61,8 @@ def _exec(original: Callable[..., Any], path: Any, argv: Any, env: Mapping[Any, 
         variables.WATCH: state.watch_folder or variables.STACKS_ONLY,
         variables.HANDOVER: f"{os.getpid()}:{recorder.writer.stem}",
     }
+    if state.is_monitored and variables.MONITOR in env and variables.MONITORED in env:
+        del added[variables.WATCH]  # it may yet need another supervisor
     state.recorder = None  # other threads must not write past the length that is handed over
     try:
         with contextlib.suppress(OSError):
