@@ -83,7 +83,8 @@ def _run_from(fd: int, number: int, limit: int) -> bytes:
 def _count_whole(data: bytes, first: int) -> int:
     numbers, again = _numbers(data)
     expected = range(first, first + len(numbers))
-    if expected.stop <= 1 << 32 and (numbers, again) == _counting(expected):
+    longer = range(first, first + (len(numbers) | 255))  # so that rings of about one length share the answer
+    if longer.stop <= 1 << 32 and [numbers, again] == [each[: len(numbers)] for each in _counting(longer)]:
         return len(numbers)
     triples = zip(expected, numbers, again, strict=True)
     return next(

@@ -27,14 +27,14 @@ def calls_after(history: History) -> Mapping[int, Iterable[Call]]:
         return logs
     roles: dict[int, dict[Group, int]] = {rank: {} for rank in packed}
     orders = {rank: _order(calls.every_specimen(), roles[rank]) for rank, calls in packed.items()}
-    length = _length(
-        history, [[role for role in order if role != _NOT_QUEUED] for order in orders.values()], roles
-    )
-    rest = {rank: calls.after(_index_of(orders[rank], length)) for rank, calls in packed.items()}
+    distinct = set(orders.values())  # most ranks have the same
+    length = _length(history, [[role for role in order if role != _NOT_QUEUED] for order in distinct], roles)
+    starts = {order: _index_of(order, length) for order in distinct}
+    rest = {rank: calls.after(starts[orders[rank]]) for rank, calls in packed.items()}
     return {**logs, **rest}
 
 
-def _order(specimens: list[Call], roles: dict[Group, int]) -> list[int]:
+def _order(specimens: list[Call], roles: dict[Group, int]) -> tuple[int, ...]:
     """The *role* of each call's group: its place among the rank's groups, which is the same all over a mesh."""
 
     def role_of(call: Call) -> int:
@@ -43,7 +43,7 @@ def _order(specimens: list[Call], roles: dict[Group, int]) -> list[int]:
         return roles.setdefault(call.group, len(roles)) if call.is_collective else _MESSAGE
 
     known = {call: role_of(call) for call in dict.fromkeys(specimens)}
-    return list(map(known.__getitem__, specimens))
+    return tuple(map(known.__getitem__, specimens))
 
 
 def _length(history: PackedHistory, orders: list[list[int]], roles: dict[int, dict[Group, int]]) -> int:
@@ -61,7 +61,7 @@ def _length(history: PackedHistory, orders: list[list[int]], roles: dict[int, di
     return next(compress(count(), map(unshared.__contains__, common)), len(common))
 
 
-def _index_of(order: list[int], queued: int) -> int:
+def _index_of(order: tuple[int, ...], queued: int) -> int:
     """That of the call which has this many queued ones before it."""
     index = queued
     while lacking := queued - (index - order[:index].count(_NOT_QUEUED)):
