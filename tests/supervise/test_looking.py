@@ -51,7 +51,7 @@ def test_threads_that_run_deep_python_are_sampled_unharmed(run_job):
 def test_a_rank_that_keeps_the_gil_shows_its_line(run_job, monkeypatch, py_spy):
     from hangproof.supervise import stacks
 
-    monkeypatch.setattr(stacks, *(("_by_signal", lambda _: {}) if py_spy else ("_find_py_spy", lambda: None)))
+    monkeypatch.setattr(stacks, *(("_by_signal", lambda _: {}) if py_spy else ("find_py_spy", lambda: None)))
     body = """
         import ctypes
         mutex, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)

@@ -14,8 +14,8 @@ from hangproof.runs.folder import RUN, RunFolder, is_our_page, runs_in
 KEPT_RUNS = 50
 KEPT_SECONDS = 24 * 3600
 _OUR_FILE = re.compile(
-    r"\.?((report|run|node|sources)\.json|report\.html)(\.[0-9a-f]{8})?"
-    r"|(rank-\d+\.)?std(out|err)\.log|rank-\d+\.error\.json"
+    r"\.?((report|run|node|sources|attach)\.json|report\.html)(\.[0-9a-f]{8})?"
+    r"|(rank-\d+\.)?std(out|err)\.log|rank-\d+\.error\.json|dump-[\w-]+-\d+"
 )
 _OUR_LEDGER = re.compile(
     r"rank-\d+-\d+-[0-9a-f]{4}\.(records|definitions|paths|cells|stacks|signals|gave-up)|.+-\d+\.exit|rank-\d+\.attempt-\d+"
