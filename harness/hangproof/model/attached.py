@@ -64,6 +64,21 @@ class RankSample(NamedTuple):
         return self.threads[0]
 
 
+class Snapshot(NamedTuple):
+    """What `attach` saw of a job: on one node, or on several together."""
+
+    ranks: Mapping[int, RankSample]
+    world_size: int
+    job: Mapping[str, str]  # what tells it from other jobs
+    exited: Ranks = ()
+    time: float = 0.0
+    seconds: float = 0.0  # for which it was watched
+    is_injected: bool = False
+    no_dumps: tuple[NotInjected, ...] = ()
+    is_numbered_by_start: bool = False
+    edited: tuple[str, ...] = ()  # the user's files that have changed since the job started
+
+
 # What the judge finds.
 
 

@@ -167,7 +167,8 @@ def _why_no_dump(reason: attached.NoDumpReason, error: str) -> str:
             return "it did not come within the time limit"
         case "recorder is off":
             return (
-                f"the recorder is off, or torch {error} has none for this backend. Next time, set "
+                f"it is empty in this torch {error}. It holds no sends or receives of gloo's, and older releases "
+                "have it off by default, or have none for gloo. Next time, set "
                 "TORCH_FR_BUFFER_SIZE=2000 (TORCH_NCCL_TRACE_BUFFER_SIZE in older releases), or use `hangproof watch`"
             )
         case "failed":

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import shutil
 import subprocess
@@ -21,8 +20,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from hangproof.importers.faulthandler_dump import parse_dump
+from hangproof.importers.py_spy import parse_threads
 from hangproof.launch import processes
-from hangproof.model.frames import Stack, frame_at, without_own_frames
+from hangproof.model.frames import Stack, without_own_frames
 from hangproof.model.history import ThreadStack
 from hangproof.rank.forkserver.processes import send
 from hangproof.rank.startup.stack_dumps import DUMP_SIGNAL, SUFFIX
@@ -80,7 +80,7 @@ def _sample(pids: list[int], may_signal: bool) -> dict[int, list[Sample]]:
         pid: [Sample(pid, thread.id, thread.stack) for thread in answer.threads]
         for pid, answer in responders.ask(pids, STACKS, _ANSWER_SECONDS).items()
     }
-    if (silent := [pid for pid in pids if pid not in found]) and (program := _find_py_spy()):
+    if (silent := [pid for pid in pids if pid not in found]) and (program := find_py_spy()):
         with ThreadPoolExecutor() as pool:
             dumps = pool.map(functools.partial(_by_py_spy, program), silent)
             found |= {pid: own for pid, own in zip(silent, dumps, strict=True) if own}
@@ -94,7 +94,7 @@ def _is_attached(pid: int) -> bool:
     return processes.catches(pid, DUMP_SIGNAL)
 
 
-def _find_py_spy() -> str | None:
+def find_py_spy() -> str | None:
     """Not from several threads at once: the first use of `sysconfig` is not thread-safe."""
     folders = [
         sysconfig.get_path("scripts"),
@@ -108,14 +108,10 @@ def _by_py_spy(program: str, pid: int) -> list[Sample]:
     command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
     try:
         dump = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PY_SPY_SECONDS)
-        threads = json.loads(dump.stdout)
+        threads = parse_threads(dump.stdout)
     except (OSError, ValueError, subprocess.TimeoutExpired):
         return []
-    samples = []
-    for thread in reversed(threads):  # Python lists the newest first
-        frames = [frame_at(f["filename"], f["line"], f["name"].rpartition(".")[2]) for f in thread["frames"]]
-        samples.append(Sample(pid, thread["os_thread_id"] or 0, without_own_frames(frames[::-1])))
-    return samples
+    return [Sample(pid, thread.id, without_own_frames(list(thread.stack))) for thread in threads]
 
 
 def _by_signal(pids: Collection[int]) -> dict[int, list[Sample]]:

@@ -53,7 +53,9 @@ def assemble(found: Found) -> Dumps:
         for (kind, record, _, _, is_open, has_started, time), seq in zip(own, numbers[rank], strict=True):
             state = State.ACCEPTED if is_open else State.DONE
             operation = operations[id(kind)]
-            call = Call(rank, operation, seq, kind.elements, kind.site, time=time, state=state, number=record)
+            call = Call(
+                rank, operation, seq, kind.elements, kind.site, kind.thread, time, state=state, number=record
+            )
             adders[id(kind)](call)
             timeouts[call] = kind.timeout
             if is_open and not log.waits:

@@ -67,6 +67,7 @@ class Kind(NamedTuple):
     elements: int
     timeout: float
     site: CallSite
+    thread: int = 0  # 1 for any that `threading` has started
 
 
 class Entry(NamedTuple):
@@ -124,6 +125,7 @@ class EntryParser:
             elements,
             timeout / 1e3,
             self._site(places, f"{op} of {elements} {dtype}"),
+            int(any(function == "_bootstrap_inner" for _, _, function in places[-2:])),
         )
         return kind
 

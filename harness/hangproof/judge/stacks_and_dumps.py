@@ -1,0 +1,59 @@
+"""Judge the Flight Recorder dumps of live ranks, together with their stacks.
+
+The dumps show the calls that led here. The stacks show what no dump can: that a rank which lacks a call is not
+on its way to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from hangproof.judge import flight_recorder
+from hangproof.judge.blame import divergence
+from hangproof.judge.blame.finding import finding_of
+from hangproof.judge.dump_waits import Progress, Waits
+from hangproof.judge.proofs import matching
+from hangproof.judge.stack_states import DESTROY
+from hangproof.judge.stacks_only import LEFT
+from hangproof.model import attached, causes, notes
+from hangproof.model.attached import Doing, State
+from hangproof.model.findings import Finding
+from hangproof.model.history import History
+from hangproof.model.verdict import Outcome
+
+# The ranks stood still while they were dumped.
+_OF_MOVING_RANKS = (notes.DumpLimit("not simultaneous"), notes.DumpLimit("marked late"))
+
+
+def diagnose_both(
+    history: History, progress: Progress, states: Mapping[int, State], by_stacks: Finding
+) -> Finding | None:
+    """None if these dumps add nothing to what the stacks show."""
+    found = flight_recorder.diagnose_dumps(history, progress)
+    found = replace(found, notes=tuple(note for note in found.notes if note not in _OF_MOVING_RANKS))
+    evidence = by_stacks.evidence
+    is_held_up = isinstance(evidence, causes.OnStacks) and isinstance(evidence.found, attached.HeldUp)
+    if found.outcome == Outcome.DESYNC:  # the calls went through, with wrong numbers
+        if is_held_up:
+            return by_stacks.with_notes(notes.AlsoFound(found.evidence))
+        return replace(found, outcome=Outcome.HANG) if by_stacks.outcome == Outcome.HANG else found
+    if matching.mismatches(history):
+        return found
+    if is_held_up or history.absent or found.outcome != Outcome.HANG:
+        return None
+
+    waits = Waits(history, progress)
+    idle = {rank for pending in waits.pending for rank in pending.lacking} - waits.queues.keys()
+    if any(states[rank].doing in (Doing.DEVICE, Doing.UNKNOWN) for rank in idle):
+        return None  # it waits for no collective, so it computes, and may yet come
+    match found.evidence:
+        case causes.NeverReached(late, waiters) if idle.issuperset(late):
+            if all(states[rank].doing in LEFT or states[rank].op == DESTROY for rank in late):
+                traced = divergence.trace(history, waiters.call, late[0], dict.fromkeys(late))
+                return finding_of(*traced, Outcome.HANG, certain=False)
+            return None  # it is in a call that this recorder does not hold
+        case causes.DumpsAgreeOnWait():
+            return None  # as they do behind a long kernel
+        case _:
+            return found
