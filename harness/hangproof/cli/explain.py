@@ -21,9 +21,9 @@ from hangproof.session.result import Result
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser(
         "explain",
-        help="judge a stored run again, or torch's Flight Recorder dumps",
-        description="Judge a stored run again, or torch's Flight Recorder dumps. Several folders are merged as "
-        "the nodes of one job. Neither torch nor the job's source files are needed.",
+        help="judge a job's log, a stored run, or torch's Flight Recorder dumps",
+        description="Judge a job's log, a stored run, or torch's Flight Recorder dumps. Several files or folders "
+        "are merged as parts of one job. Neither torch nor the job's source files are needed.",
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="write report.json and report.html there")
     parser.add_argument(
@@ -31,7 +31,7 @@ def add_parser(commands: Commands) -> None:
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="a run folder, an --out folder, a dump, or a folder of dumps",
+        help="a log, or - for standard input; a run folder or an --out folder; a dump; a folder of logs or dumps",
     )
     parser.set_defaults(command=explain)
 

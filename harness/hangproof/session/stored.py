@@ -1,4 +1,4 @@
-"""Judge a stored run again, or a job's Flight Recorder dumps. Several folders are the nodes of one job."""
+"""Judge a stored run again, or a job's Flight Recorder dumps, or its logs. Several folders are the nodes of one job."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from hangproof.importers.flight_recorder import assembly, files
+from hangproof.importers.logs import files as log_files
 from hangproof.judge import flight_recorder
 from hangproof.judge.attempts import Judged
 from hangproof.judge.diagnose import is_provable, last_waits
@@ -17,7 +18,7 @@ from hangproof.model.notes import NoSource
 from hangproof.runs import loading
 from hangproof.runs.folder import PAGE, REPORT, RunFolder, is_our_page, runs_in
 from hangproof.runs.node import NodeState
-from hangproof.session import attached
+from hangproof.session import attached, logs
 from hangproof.session.result import Result, judge_run, write_up
 
 
@@ -25,7 +26,11 @@ def explain(paths: Sequence[Path], out: Path | None = None) -> Result:
     """With `out`, the result has a page, and says that it is kept there. Nothing is written."""
     if result := attached.explain(paths, out):
         return result
-    nodes, dumps = _find(paths)
+    nodes, dumps, log_paths = _find(paths)
+    if log_paths:
+        return write_up(
+            logs.judge(log_paths), RunFolder(out or log_paths[0].absolute().parent), new_page=bool(out)
+        )
     history, finding = _judge_dumps(dumps) if dumps else _judge_folders(nodes)
     # The rules that tell an extra call from a skipped one read the conditions around it.
     line = finding.places[0].frame if finding.divergence and finding.places else None
@@ -56,19 +61,29 @@ def _judge_folders(folders: list[RunFolder]) -> Judged:
     return Judged(history, finding.with_notes(*notes))
 
 
-def _find(paths: Sequence[Path]) -> tuple[list[RunFolder], list[Path]]:
-    """The run folders, or else the dumps, that the user has named."""
+def _find(paths: Sequence[Path]) -> tuple[list[RunFolder], list[Path], list[Path]]:
+    """The run folders, or else the dumps, or else the logs, that the user has named."""
     folders: dict[str, RunFolder] = {}
-    dumps: dict[str, Path] = {}
-    for path in map(Path.absolute, paths):
-        if nodes := _nodes_in(path):
+    named: dict[str, Path] = {}
+    for path in paths:
+        if path == log_files.STANDARD_INPUT:
+            named[log_files.name_of(path)] = path
+        elif nodes := _nodes_in(path.absolute()):
             folders |= {os.path.realpath(node.path): node for node in nodes}
         else:
-            dumps |= {os.path.realpath(file): file for file in _dumps_in(path)}
-    if folders and dumps:
-        folder, dump = next(iter(folders)), next(iter(dumps))
-        raise UsageError(f"{folder} is a run folder and {dump} is not; explain them one at a time")
-    return list(folders.values()), list(dumps.values())
+            named |= {os.path.realpath(file): file for file in _files_in(path.absolute())}
+    if folders and named:
+        folder, file = next(iter(folders)), next(iter(named))
+        raise UsageError(f"{folder} is a run folder and {file} is not; explain them one at a time")
+    dumps = files.among(list(named.values()))
+    are_dumps = set(dumps)
+    rest = [file for file in named.values() if file not in are_dumps]
+    if dumps and rest:
+        raise UsageError(
+            f"{dumps[0]} is a Flight Recorder dump and {log_files.name_of(rest[0])} is not; "
+            "explain them one at a time, the dumps first"
+        )
+    return list(folders.values()), dumps, rest
 
 
 def _nodes_in(path: Path) -> list[RunFolder]:
@@ -87,14 +102,15 @@ def _nodes_in(path: Path) -> list[RunFolder]:
     return [runs[-1], *(other for other in runs[-1].siblings() if _is_peer(own, other))]
 
 
-def _dumps_in(path: Path) -> list[Path]:
-    if path.is_file() and path.name not in (REPORT, PAGE):
+def _files_in(path: Path) -> list[Path]:
+    """The file itself, which may be a pipe; or a folder's dumps, which say more than its logs."""
+    if not path.is_dir() and path.name not in (REPORT, PAGE):
         return [path]
-    found = files.in_folder(path) if path.is_dir() else []
+    found = (files.in_folder(path) or log_files.in_folder(path)) if path.is_dir() else []
     if not found:
         raise UsageError(
             f"{path} is not a hangproof run folder, and has none in it, nor a Flight Recorder dump "
-            "whose name ends in its rank"
+            "whose name ends in its rank, nor a log"
         )
     return found
 

@@ -44,6 +44,12 @@ def in_folder(folder: Path) -> list[Path]:
     return [file for file in numbered if _family(file) in families]
 
 
+def among(files: Sequence[Path]) -> list[Path]:
+    """Those of the files that are dumps, or are meant to be. A log's name may end in a number too."""
+    families = {_family(file) for file in files if _looks_like_one(file) or _is_a_damaged_one(file)}
+    return [file for file in files if _family(file) in families]
+
+
 def read(files: Sequence[Path], entries: int = MAX_ENTRIES) -> Found:
     """Read the latest `entries` of all ranks together, and those of older calls that are unfinished."""
     ranks = {file: _rank_of(file) for file in files}
@@ -109,11 +115,22 @@ def _family(file: Path) -> str:
     return re.sub(r"\d+", "0", file.name)
 
 
-def _looks_like_one(file: Path) -> bool:
+def _sample(file: Path) -> bytes:
     try:
-        sample = plain_files.read(file, _SAMPLE_BYTES)
+        # Opening a named pipe, only to close it again, would end its writer.
+        return plain_files.read(file, _SAMPLE_BYTES) if file.is_file() else b""
     except OSError:
-        return False
+        return b""
+
+
+def _is_a_damaged_one(file: Path) -> bool:
+    sample = _sample(file) if _RANK.search(file.name) else b""
+    is_json = sample.startswith(b"{") and any(b'"%s"' % sign in sample for sign in _SIGNS)
+    return is_json or sample.startswith((b"\x80", b"(dp0", b"}q"))
+
+
+def _looks_like_one(file: Path) -> bool:
+    sample = _sample(file)
     is_data = sample.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"\x80", b"{"))
     return is_data and sum(sign in sample for sign in _SIGNS) >= 1 + (b"version" not in sample)
 

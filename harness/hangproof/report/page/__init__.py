@@ -8,8 +8,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from hangproof.model.causes import InLog
 from hangproof.model.verdict import Verdict
-from hangproof.report.page import answer, outputs, waits
+from hangproof.report.page import answer, log_lines, outputs, waits
 from hangproof.report.page.markup import Element, clip, facts, section, serialise, tag, verbatim
 from hangproof.report.page.stacks import Stacks
 from hangproof.report.page.timeline import Timeline
@@ -27,13 +28,16 @@ def render(model: PageModel, verdict: Verdict, described: RunMetadata, nodes: Se
     outside = [site.file for site in verdict.sites[:1] if shortened(site.file, described.cwd) == site.file]
     stacks = Stacks(model, os.path.dirname(outside[0]) if outside else described.cwd)
     pictures = [part for part in (waits.render(model), stacks.merged()) if part is not None]
+    evidence = model.finding.evidence
+    # A log has no calls for a timeline, and is itself the output.
+    in_log = evidence.found if isinstance(evidence, InLog) else None
     main = tag(
         f"main.{verdict.outcome}",
         answer.header(verdict, described.test),
         answer.render(model, stacks, described.cwd),
-        Timeline(model, stacks).render(),
+        log_lines.render(in_log) if in_log else Timeline(model, stacks).render(),
         tag("div.pair", pictures) if pictures else None,
-        outputs.render(model, nodes),
+        None if in_log else outputs.render(model, nodes),
         _setting(described),
     )
     style, script = ((Path(__file__).parent / name).read_text("utf-8") for name in ("page.css", "page.js"))

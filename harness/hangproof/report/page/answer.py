@@ -23,7 +23,7 @@ def header(verdict: Verdict, test: str) -> Element:
     about = [
         count_of(verdict.world_size, "rank"),
         verdict.backend,
-        count_of(verdict.collectives, "collective"),
+        count_of(verdict.collectives, "collective") if verdict.collectives else "",
     ]
     return tag(
         "header",

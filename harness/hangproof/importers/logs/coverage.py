@@ -1,0 +1,81 @@
+"""Decide what a rank's silence is worth: whether its errors would be in these files, and whether lines are missing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from hangproof.importers.logs.events import End, Event, Signalled
+from hangproof.importers.logs.lines import Speaker
+from hangproof.importers.logs.ranks import RankFinder
+from hangproof.importers.logs.reader import FileLog
+from hangproof.model.logs import Gap, Stop, Wait
+
+_LONG_ENOUGH = (
+    5  # seconds after the last timeout, in which a rank that waited with the others would time out too
+)
+
+
+def covered(
+    files: Sequence[FileLog], events: Sequence[Event], finder: RankFinder, size: int
+) -> frozenset[int]:
+    """The ranks whose errors would be in these files."""
+    waiting: dict[str, dict[Speaker, set[int]]] = defaultdict(lambda: defaultdict(set))
+    heard: dict[str, set[int | None]] = defaultdict(set)
+    for event in events:
+        if not event.is_hearsay:
+            heard[event.speaker.file].add(event.message.rank)
+            if isinstance(event.message, Wait) and event.message.rank is not None:
+                waiting[event.speaker.file][event.speaker._replace(rank=None)].add(event.message.rank)
+    ranks: set[int | None] = set()
+    for file in files:
+        name = file.speaker.file
+        heard[name].update(map(finder.of_speaker, file.last_lines))
+        if name in waiting:
+            ranks |= heard[name] | _sharing_the_file(waiting[name], finder, size)
+        elif "stdout" not in name and not name.endswith(".out") and len(heard[name] - {None}) <= 1:
+            ranks |= heard[name] | {finder.of_speaker(file.speaker)}  # one rank's own file
+    return frozenset(rank for rank in ranks if rank is not None)
+
+
+def _sharing_the_file(waiting: dict[Speaker, set[int]], finder: RankFinder, size: int) -> set[int]:
+    """The ranks that write where these do."""
+    ranks = set().union(*waiting.values())
+    # torchrun's --local-ranks-filter shows some ranks only.
+    is_filtered = len(ranks) == 1 and any(speaker.local_rank is not None for speaker in waiting)
+    shared = set() if is_filtered else {rank for speaker in waiting for rank in finder.on_node(speaker.node)}
+    by_node: dict[Speaker, set[int]] = defaultdict(set)
+    for speaker, own in waiting.items():
+        is_merged = speaker.is_ray_actor or (speaker.task is not None and finder.are_tasks_ranks)
+        by_node[Speaker(speaker.file) if is_merged else speaker.node] |= own
+    largest = max(map(len, by_node.values()))
+    for own in by_node.values():
+        shared.update(range(min(own), max(own) + 1))
+        # Nodes are of one size, so none is missing from all the ranks but one.
+        if largest > 1 and len(ranks) == size - 1:
+            shared.update(range(size))
+    return shared
+
+
+def gaps(files: Sequence[FileLog], events: Sequence[Event], finder: RankFinder) -> Iterator[Gap]:
+    """The signs that lines are missing."""
+    waits = [event for event in events if isinstance(event.message, Wait) and not event.is_hearsay]
+    own_files = {file.speaker.file for file in files if finder.of_speaker(file.speaker) is not None}
+    shared = {event.speaker.file for event in waits} - own_files
+    for event in events:
+        if isinstance(gap := event.message, Gap) and (gap.kind != "start" or gap.quote.file in shared):
+            yield gap
+    first = {event.message.rank for event in waits if not event.is_repeat}
+    for event in waits:
+        if event.message.rank is not None and event.message.rank not in first:
+            yield Gap(quote=event.message.quote, kind="middle")
+            break
+    for file in (file for file in files if file.speaker.file in shared):
+        last = [event for event in waits if event.speaker.file == file.speaker.file and not event.is_repeat][
+            -1:
+        ]
+        has_end = any(isinstance(event.message, End | Signalled | Stop) for event in events)
+        clocks = (last[0].clock, file.clock) if last else (None, None)
+        has_gone_on = clocks[0] is not None and (clocks[1] or 0) - clocks[0] >= _LONG_ENOUGH
+        if last and not has_end and not has_gone_on and not own_files:
+            yield Gap(quote=last[0].message.quote._replace(line=file.lines), kind="end")

@@ -1,0 +1,1 @@
+"""Judge a job by its log."""

@@ -1,0 +1,137 @@
+"""The questions that every rule asks of a log, and how a rule gives its answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+from hangproof.judge.places import Candidate, places_of
+from hangproof.model import logs
+from hangproof.model.causes import Cause, InLog
+from hangproof.model.findings import Finding
+from hangproof.model.frames import Stack, innermost_user_frame, user_frames
+from hangproof.model.logs import Cited, Exit, Gap, JobLog, Message, Ranks, Stop, Wait, Waiting
+from hangproof.model.verdict import Outcome
+
+Kind = TypeVar("Kind", bound=Message)
+NO_RANK = -1  # of a line whose rank is not known
+_MOST_SETS = 6
+
+
+class Facts:
+    def __init__(self, log: JobLog) -> None:
+        self.log = log
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        return [message for message in self.log.messages if isinstance(message, kind)]
+
+    @cached_property
+    def wait_of(self) -> dict[int, Wait]:
+        """Each rank's first wait."""
+        return {wait.rank: wait for wait in reversed(self.log.waits) if wait.rank is not None}
+
+    @cached_property
+    def exit_of(self) -> dict[int, Exit]:
+        return {each.rank: each for each in self.all(Exit) if each.rank is not None}
+
+    @cached_property
+    def first_exit(self) -> list[Exit]:
+        return self.all(Exit)[:1]
+
+    @cached_property
+    def stops(self) -> list[Stop]:
+        return self.all(Stop)[:1]
+
+    @cached_property
+    def unseen(self) -> Ranks:
+        """The ranks that report no wait."""
+        return tuple(rank for rank in range(self.log.world_size) if rank not in self.wait_of)
+
+    @cached_property
+    def by_group(self) -> dict[str, list[Wait]]:
+        """The waits on each group. A name that turns out to stand for several groups is left out."""
+        groups: dict[str, list[Wait]] = {}
+        for wait in self.log.waits:
+            groups.setdefault(wait.group, []).append(wait)
+        places = {
+            name: [w.group_rank for w in waits if w.group_rank is not None] for name, waits in groups.items()
+        }
+        return {name: waits for name, waits in groups.items() if len(set(places[name])) == len(places[name])}
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether nothing shows that lines are missing, and every wait has its rank."""
+        return not self.all(Gap) and all(wait.rank is not None for wait in self.log.waits)
+
+    def would_have_heard(self, rank: int) -> bool:
+        """Whether a wait of this rank's would be in the log."""
+        own = self.exit_of.get(rank)
+        # A rank that aborted has printed why, somewhere. So has one with status 1, unless it called `exit`.
+        wordy = (-6, 134) if self.log.has_output_of_ranks else (1, -6, 134)
+        has_lost_its_words = own is not None and own.status in wordy
+        return self.is_whole and rank in self.log.covered and not has_lost_its_words
+
+    def size_of(self, waits: Sequence[Wait]) -> int:
+        """How many members the group of these waits has. If the log does not say, it has every rank."""
+        if stated := max(wait.group_size for wait in waits):
+            return stated
+        is_whole_job = all(wait.group_rank in (None, wait.rank) for wait in waits)
+        least = max(wait.group_rank or 0 for wait in waits) + 1
+        size = self.log.world_size
+        return (
+            size
+            if is_whole_job
+            else next(n for n in range(max(least, 2), size + least + 1) if size % n == 0 or n > size)
+        )
+
+
+def ranks_of(messages: Iterable[Message]) -> Ranks:
+    return tuple(sorted({message.rank for message in messages if message.rank is not None}))
+
+
+def in_sets(waits: Iterable[Wait]) -> tuple[Waiting, ...]:
+    """The waits by their call, the largest set first. One that does not say its call joins a set that it may be in."""
+    sets: dict[tuple[object, ...], list[Wait]] = {}
+    for wait in sorted(waits, key=lambda wait: (not wait.op, not wait.size, wait.ending != "timeout")):
+        line = innermost_user_frame(wait.stack) if wait.seq is None else None
+        key: tuple[object, ...] = (wait.group, wait.seq, wait.op, wait.size, line)
+        if key not in sets and not wait.size:
+            key = next((k for k in sets if _may_be(wait, sets[k][0]) and k[-1] == (line or k[-1])), key)
+        sets.setdefault(key, []).append(wait)
+    waiting = (Waiting(ranks_of(alike), alike[0]) for alike in sets.values())
+    return tuple(sorted(waiting, key=lambda each: -len(each.ranks)))
+
+
+def _may_be(wait: Wait, other: Wait) -> bool:
+    return wait.group in ("", other.group) and wait.seq in (None, other.seq) and wait.op in ("", other.op)
+
+
+def cite(*messages: Message) -> tuple[Cited, ...]:
+    return tuple(Cited(ranks_of([message]), message.quote) for message in messages[:_MOST_SETS])
+
+
+def cite_waits(waiting: Sequence[Waiting]) -> tuple[Cited, ...]:
+    return tuple(Cited(each.ranks, each.wait.quote) for each in waiting[:_MOST_SETS])
+
+
+def lines_in(rank: int | None, stack: Stack) -> list[Candidate]:
+    """The user's lines in a stack, the innermost first."""
+    return [(NO_RANK if rank is None else rank, frame) for frame in reversed(user_frames(stack))]
+
+
+def lines_of(waiting: Sequence[Waiting]) -> list[Candidate]:
+    return [line for each in waiting for line in lines_in(each.wait.rank, each.wait.stack)[:1]]
+
+
+def finding(
+    outcome: Outcome,
+    cause: Cause,
+    found: logs.Found,
+    culprits: Ranks = (),
+    lines: Iterable[Candidate] = (),
+    *,
+    is_observed: bool = False,
+    is_certain: bool = False,
+) -> Finding:
+    return Finding(outcome, InLog(cause, found, is_observed), is_certain, culprits, places_of(lines))

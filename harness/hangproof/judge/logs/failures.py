@@ -1,0 +1,130 @@
+"""The rank that failed first, by an error of its own. The rest only followed it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hangproof.frameworks import pytorch
+from hangproof.judge.logs.facts import Facts, cite, cite_waits, finding, in_sets, lines_in, ranks_of
+from hangproof.model import logs
+from hangproof.model.causes import Cause
+from hangproof.model.findings import Finding
+from hangproof.model.frames import innermost_user_frame
+from hangproof.model.logs import Exit, Failure, Message
+from hangproof.model.verdict import Outcome
+
+# A caught exception is tied to a hang only if little was printed between the two.
+_SOON, _AT_ONCE = 10, 2
+_FOLLOWING = (1, -6, 134)  # how a rank exits when a peer has gone, as well as for errors of its own
+
+
+def raised_first(facts: Facts) -> Finding | None:
+    """An uncaught exception that is not about a peer."""
+    deaths = _own_deaths(facts)[:1]
+    failures = [f for f in facts.all(Failure) if f.is_fatal and not _follows(facts, f, deaths)]
+    if not failures:
+        return None
+    # The watchdog reports a GPU's error without a stack. The rank's own traceback may follow.
+    first = next((f for f in failures if f.rank == failures[0].rank and f.raised.stack), failures[0])
+    files = {failure.quote.file: failure for failure in reversed(failures)}
+    culprits = [f for f in failures if _how(f) == _how(first)] + list(files.values())
+    return _raised(facts, first, ranks_of(culprits), is_hidden=first.then_waited)
+
+
+def raised_and_stayed(facts: Facts) -> Finding | None:
+    """A rank printed an exception, and then did not come to the call that others wait in."""
+    for failure in facts.all(Failure):
+        is_absent = failure.rank in facts.unseen and failure.lines_after <= _AT_ONCE
+        if is_absent and facts.wait_of and not _follows(facts, failure, facts.log.waits):
+            return _raised(facts, failure, ranks_of([failure]), is_hidden=True)
+    return None
+
+
+def behind_a_hang(facts: Facts, hang: Finding) -> Finding | None:
+    """The exception that the only culprit printed just before the hang."""
+    for failure in reversed(facts.all(Failure) if len(hang.culprits) == 1 else []):
+        is_its = failure.rank == hang.culprits[0] and failure.lines_after <= _SOON
+        may_be_its = failure.rank is None and failure.lines_after <= _AT_ONCE
+        if (is_its or may_be_its) and not _follows(facts, failure, facts.log.waits):
+            return _raised(facts, replace(failure, rank=hang.culprits[0]), hang.culprits, is_hidden=True)
+    return None
+
+
+def died_first(facts: Facts) -> Finding | None:
+    """A rank ended in a way that no peer's failure brings about, such as SIGKILL or a segmentation fault."""
+    deaths = _own_deaths(facts)
+    if not deaths:
+        return None
+    alike = [death for death in deaths if death.status == deaths[0].status]
+    first = max(alike, key=lambda death: (bool(death.stack), death.rank is not None))
+    cited = cite(*{death.quote: death for death in (first, *alike)}.values())[:3]
+    found = logs.Died(ranks_of(alike), first, True, (*cited, *cite_waits(in_sets(facts.log.waits))))
+    cause = Cause.KILLED if first.status < 0 else Cause.EXIT_STATUS
+    lines = lines_in(first.rank, first.stack)
+    return finding(Outcome.CRASH, cause, found, found.ranks, lines, is_observed=True, is_certain=True)
+
+
+def died_unexplained(facts: Facts) -> Finding | None:
+    """The launcher reports an exit, and no rank says why. It is the first only if the log would show another."""
+    exits = [each for each in facts.all(Exit) if not each.was_stopped]
+    if not exits or facts.log.waits:
+        return None
+    ranks = ranks_of(exits)
+    is_first = len(ranks) == 1 and facts.is_whole and facts.log.has_output_of_ranks and exits[0].status > 0
+    found = logs.Died(ranks, exits[-1], is_first, cite(exits[-1]))
+    cause = Cause.KILLED if exits[-1].status < 0 else Cause.EXIT_STATUS
+    return finding(
+        Outcome.CRASH if is_first else Outcome.INCONCLUSIVE, cause, found, ranks if is_first else ()
+    )
+
+
+def _own_deaths(facts: Facts) -> list[Exit]:
+    raised = {failure.rank for failure in facts.all(Failure) if failure.is_fatal}
+    timeouts = list(
+        {wait.quote.file: wait for wait in reversed(facts.log.waits) if wait.ending == "timeout"}.values()
+    )
+    others = [each for each in facts.all(Exit) if each.status in _FOLLOWING and each.rank is None][:1]
+    return [
+        each
+        for each in facts.all(Exit)
+        if not each.was_stopped
+        and each.status not in _FOLLOWING
+        and (each.rank is None or (each.rank not in facts.wait_of and each.rank not in raised))
+        # What is killed after a timeout, or after another task has failed, may be the scheduler's cleaning up.
+        and not any(earlier.quote.precedes(each.quote) for earlier in timeouts)
+        and not (each.pid == 0 and any(earlier.quote.precedes(each.quote) for earlier in others))
+    ]
+
+
+def _follows(facts: Facts, failure: Failure, causes: Sequence[Message]) -> bool:
+    """Whether the exception came once the job was lost: after one of those, the rank's own wait, or a signal."""
+    own: list[Message | None] = []
+    if failure.rank is not None:
+        own.append(facts.wait_of.get(failure.rank))
+        is_stopped = failure.rank in facts.exit_of and facts.exit_of[failure.rank].was_stopped
+        own += facts.first_exit if is_stopped else []
+    else:
+        own += [wait for wait in facts.log.waits[:1] if wait.ending == "timeout" and not wait.stack]
+    return any(each and each.quote.precedes(failure.quote) for each in (*causes, *own, *facts.stops))
+
+
+def _how(failure: Failure) -> object:
+    return failure.raised.type, innermost_user_frame(failure.raised.stack)
+
+
+def _raised(facts: Facts, failure: Failure, culprits: logs.Ranks, is_hidden: bool) -> Finding:
+    raised = failure.raised
+    waiting = in_sets(wait for wait in facts.log.waits if wait.rank not in culprits)
+    cited = (logs.Cited(culprits, failure.quote), *cite_waits(waiting))
+    cause = Cause.HIDDEN_EXCEPTION if is_hidden else Cause.EXCEPTION
+    found = finding(
+        Outcome.HANG if is_hidden else Outcome.CRASH,
+        Cause.SHARED_DEVICE if pytorch.is_shared_device(raised) else cause,
+        logs.FailedFirst(culprits, raised, is_hidden, waiting, cited),
+        culprits,
+        lines_in(failure.rank, raised.stack),
+        is_observed=failure.is_fatal,
+        is_certain=failure.is_fatal,
+    )
+    return replace(found, raised=raised if raised.stack else None)
