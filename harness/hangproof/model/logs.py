@@ -218,9 +218,13 @@ class PrintedException(NamedTuple):
     failure: Failure
 
 
+class StacksAt(NamedTuple):
+    cited: tuple[Cited, ...]
+
+
 class Unread(NamedTuple):
     problem: str
 
 
 Found = NeverArrived | DifferentCalls | FailedFirst | Died | NoCulprit | OddStack | Stopped | NoFailure
-Note = Gap | UnknownSize | Restarted | InnocentRootCause | PrintedException | Unread
+Note = Gap | UnknownSize | Restarted | InnocentRootCause | PrintedException | StacksAt | Unread

@@ -15,7 +15,7 @@ _NEXT_TIME = (
     "while it hangs, run `hangproof attach` on each node; or start it under `hangproof watch`; or set "
     "TORCH_FR_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, and give the dumps to `hangproof explain`."
 )
-_WHOLE_LOG = "give `hangproof explain` the whole output of every node. Next time, " + _NEXT_TIME
+_WHOLE_LOG = "give `hangproof explain` the whole output of every node. Next time: " + _NEXT_TIME
 _BASES = {
     "counters": "A rank whose last enqueued call is below the one that the others wait in has never made it.",
     "named": "",
@@ -63,11 +63,12 @@ def describe(found: logs.Found) -> Words:
         case logs.Stopped(is_time_limit):
             how = "reached its time limit" if is_time_limit else "was stopped from outside"
             return Words(
-                f"the job {how}, and the log does not show whether it had hung", "next time, " + _NEXT_TIME
+                f"the job {how}, and the log does not show whether it had hung",
+                "collect more next time: " + _NEXT_TIME,
             )
         case logs.NoFailure(lines):
             return Words(
-                f"no failure shows in {count_of(lines, 'line')} of log".replace(str(lines), f"{lines:,}"),
+                f"no failure shows in the log, of {lines:,} line{'s' * (lines != 1)}",
                 "if the job hangs now, run `hangproof attach` on each node. Errors go to stderr, so give that too.",
             )
 
@@ -82,7 +83,9 @@ def _never_arrived(found: logs.NeverArrived) -> Words:
         summary = f"{late} {how} the {_name_call(waiting[0].wait)} that {_who(waiting[0].ranks)} waited in"
         waiting = waiting[1:]
     fix = f"see what rank {found.late[0]} did last: it skipped that call, ended, or is stuck before it. "
-    return Words(summary + _meanwhile(waiting), f"{fix}For its line, {_NEXT_TIME}", _BASES[found.basis])
+    return Words(
+        summary + _meanwhile(waiting), f"{fix}To get its line next time: {_NEXT_TIME}", _BASES[found.basis]
+    )
 
 
 def _different_calls(found: logs.DifferentCalls) -> Words:
@@ -101,7 +104,7 @@ def _different_calls(found: logs.DifferentCalls) -> Words:
     if first.wait.is_p2p:
         return Words(summary, "give each send a recv, and have one side receive first.")
     fix = "have every rank make the same calls, in the same order, with tensors of one size."
-    fix += "" if first.wait.stack else f" For the line, {_NEXT_TIME}"
+    fix += "" if first.wait.stack else f" To get the line next time: {_NEXT_TIME}"
     why = "The fewer ranks are taken to be the ones that left the common path."
     if not found.culprits:
         why = "The log has too few of the ranks to say which call is the odd one."
@@ -145,11 +148,13 @@ def _no_culprit(found: logs.NoCulprit) -> Words:
     if len(found.waiting) == 1 and found.waiting[0].wait.seq is not None and found.waiting[0].wait.size:
         return Words(
             f"{summary}: every rank made the same call, and it did not finish",
-            "check the network and the devices, and run `hangproof doctor`. To rule out the code, "
+            "check the network and the devices, and run `hangproof doctor`. To rule out the code next time: "
             + _NEXT_TIME,
             "That is often the machine. But a log does not show a call's dtype, root or line, which may differ.",
         )
-    return Words(f"{summary}, and the log shows no rank that stands out", "next time, " + _NEXT_TIME)
+    return Words(
+        f"{summary}, and the log shows no rank that stands out", "collect more next time: " + _NEXT_TIME
+    )
 
 
 def _who(ranks: logs.Ranks) -> str:
@@ -192,6 +197,9 @@ def describe_note(note: logs.Note) -> str:
         case logs.PrintedException(failure):
             place = f"{_file_name(failure.quote)}:{failure.quote.line}"
             return f"{place} has a traceback that did not end the job: {name_exception(failure.raised)}"
+        case logs.StacksAt(cited):
+            places = (f"{_file_name(quote)}:{quote.line} ({name_ranks(ranks)})" for ranks, quote in cited)
+            return f"stacks were read at {', '.join(places)}"
         case logs.Unread(problem):
             return problem
 

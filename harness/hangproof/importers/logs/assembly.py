@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -74,14 +75,11 @@ def assemble(found: Sequence[FileLog]) -> Assembled:
     last_lines = {
         finder.of_speaker(speaker): line for file in found for speaker, line in file.last_lines.items()
     }
+    launchers = {event.speaker.node for event in events if isinstance(event.message, Exit)}
     log = JobLog(
         world_size=size,
         is_size_known=size in (finder.stated_size, *(wait.group_size for wait in joined if wait.group == "0"))
-        or any(
-            len(finder.on_node(event.speaker.node)) == size
-            for event in events
-            if isinstance(event.message, Exit)
-        ),
+        or any(finder.on_node(node).stop == size for node in launchers),
         waits=tuple(joined),
         messages=(
             *(e.message for e in events if isinstance(e.message, kept)),
@@ -124,16 +122,19 @@ def _has_stacks(events: Sequence[Event]) -> bool:
 
 
 def _check_one_job(events: Sequence[Event]) -> None:
-    """A rank may be in two files, as with --tee. But it fails only once."""
-    first: dict[int, dict[str, str]] = {}
+    """A rank may be in two files, as with --tee. But then they have the same failure."""
+    failures: dict[tuple[int, type], dict[str, set[object]]] = defaultdict(lambda: defaultdict(set))
     for event in events:
         message = event.message
-        is_own = isinstance(message, Wait) or (isinstance(message, Failure) and message.is_fatal)
-        if is_own and message.rank is not None and not event.is_hearsay and not event.is_repeat:
-            first.setdefault(message.rank, {}).setdefault(message.quote.file, message.quote.text[-80:])
-    for rank, texts in first.items():
-        one = next(iter(texts))
-        if other := next((file for file, text in texts.items() if text[-30:] != texts[one][-30:]), None):
+        if message.rank is None or event.is_hearsay:
+            continue
+        if isinstance(message, Wait) and message.seq is not None:
+            failures[message.rank, Wait][message.quote.file].add(message.seq)
+        elif isinstance(message, Failure) and message.is_fatal:
+            failures[message.rank, Failure][message.quote.file].add(message.raised.type)
+    for (rank, _), by_file in failures.items():
+        one = next(iter(by_file))
+        if other := next((file for file in by_file if by_file[file].isdisjoint(by_file[one])), None):
             raise UsageError(
                 f"rank {rank} fails in one way in {one}, and in another in {other}; name the logs of one run"
             )

@@ -9,7 +9,7 @@ from hangproof.importers.logs.events import End, Event, Signalled
 from hangproof.importers.logs.lines import Speaker
 from hangproof.importers.logs.ranks import RankFinder
 from hangproof.importers.logs.reader import FileLog
-from hangproof.model.logs import Gap, Stop, Wait
+from hangproof.model.logs import Gap, Stop, StuckWatchdog, Wait
 
 _LONG_ENOUGH = (
     5  # seconds after the last timeout, in which a rank that waited with the others would time out too
@@ -25,7 +25,7 @@ def covered(
     for event in events:
         if not event.is_hearsay:
             heard[event.speaker.file].add(event.message.rank)
-            if isinstance(event.message, Wait) and event.message.rank is not None:
+            if isinstance(event.message, Wait | StuckWatchdog) and event.message.rank is not None:
                 waiting[event.speaker.file][event.speaker._replace(rank=None)].add(event.message.rank)
     ranks: set[int | None] = set()
     for file in files:
@@ -43,18 +43,19 @@ def _sharing_the_file(waiting: dict[Speaker, set[int]], finder: RankFinder, size
     ranks = set().union(*waiting.values())
     # torchrun's --local-ranks-filter shows some ranks only.
     is_filtered = len(ranks) == 1 and any(speaker.local_rank is not None for speaker in waiting)
-    shared = set() if is_filtered else {rank for speaker in waiting for rank in finder.on_node(speaker.node)}
+    shared = (
+        set()
+        if is_filtered
+        else {rank for node in {speaker.node for speaker in waiting} for rank in finder.on_node(node)}
+    )
     by_node: dict[Speaker, set[int]] = defaultdict(set)
     for speaker, own in waiting.items():
         is_merged = speaker.is_ray_actor or (speaker.task is not None and finder.are_tasks_ranks)
         by_node[Speaker(speaker.file) if is_merged else speaker.node] |= own
-    largest = max(map(len, by_node.values()))
-    for own in by_node.values():
-        shared.update(range(min(own), max(own) + 1))
-        # Nodes are of one size, so none is missing from all the ranks but one.
-        if largest > 1 and len(ranks) == size - 1:
-            shared.update(range(size))
-    return shared
+    # Nodes are of one size. So if some have several ranks, no whole node is missing from all the ranks but one.
+    if len(ranks) == size - 1 and any(len(own) > 1 for own in by_node.values()):
+        return set(range(size))
+    return shared.union(*(range(min(own), max(own) + 1) for own in by_node.values()))
 
 
 def gaps(files: Sequence[FileLog], events: Sequence[Event], finder: RankFinder) -> Iterator[Gap]:
@@ -70,12 +71,10 @@ def gaps(files: Sequence[FileLog], events: Sequence[Event], finder: RankFinder) 
         if event.message.rank is not None and event.message.rank not in first:
             yield Gap(quote=event.message.quote, kind="middle")
             break
-    for file in (file for file in files if file.speaker.file in shared):
-        last = [event for event in waits if event.speaker.file == file.speaker.file and not event.is_repeat][
-            -1:
-        ]
-        has_end = any(isinstance(event.message, End | Signalled | Stop) for event in events)
-        clocks = (last[0].clock, file.clock) if last else (None, None)
-        has_gone_on = clocks[0] is not None and (clocks[1] or 0) - clocks[0] >= _LONG_ENOUGH
-        if last and not has_end and not has_gone_on and not own_files:
-            yield Gap(quote=last[0].message.quote._replace(line=file.lines), kind="end")
+    if own_files or any(isinstance(event.message, End | Signalled | Stop) for event in events):
+        return
+    latest = {event.speaker.file: event for event in waits if not event.is_repeat}
+    for file in files:
+        last = latest.get(file.speaker.file)
+        if last and (last.clock is None or (file.clock or 0) - last.clock < _LONG_ENOUGH):
+            yield Gap(quote=last.message.quote._replace(line=file.lines), kind="end")

@@ -76,18 +76,22 @@ def _by_elimination(events: Mapping[int, Event]) -> dict[int, int]:
     for index, message in messages.items():
         if message.rank is not None:
             continue
-        if isinstance(message, Failure) and message.lines_after <= _BUFFERED:
+        if isinstance(message, Failure) and not message.raised.stack and message.is_fatal:
+            crashes[index] = -6  # of C++
+        elif isinstance(message, Failure) and message.lines_after <= _BUFFERED:
             tracebacks[index] = (message.raised.type, message.raised.stack)
         elif isinstance(message, Wait) and message.stack:
             tracebacks[index] = message.stack
         elif isinstance(message, Exit) and message.stack:
             crashes[index] = message.status
     found = {}
-    silent = sorted({m.rank for m in exits if m.status == 1 and m.rank is not None} - explained)
+    unexplained = {m.rank: m.status for m in exits if m.rank is not None and m.rank not in explained}
+    usual = 1 if 1 in unexplained.values() or -6 not in crashes.values() else -6
+    silent = sorted(rank for rank, status in unexplained.items() if status == usual)
     if len(silent) == len(tracebacks) and len(set(tracebacks.values())) == 1:
         found = dict(zip(tracebacks, silent, strict=True))
     for index, status in crashes.items():
-        if len(ranks := {m.rank for m in exits if m.status == status and m.rank is not None}) == 1:
+        if len(ranks := {rank for rank in unexplained if unexplained[rank] == status}) == 1:
             found[index] = ranks.pop()
     return found
 
@@ -108,5 +112,5 @@ def _is_fatal(
         return False  # some rank was killed, and that explains the rest
     is_from_the_top = bool(failure.raised.stack) and failure.raised.stack[0].function in _OUTERMOST
     if failure.rank is not None and endings:
-        return is_from_the_top and failure.lines_after <= 2
+        return is_from_the_top and failure.lines_after <= 2 and not exits  # a launcher would have listed it
     return "timeout" not in endings and failure.lines_after <= (2 if "lost peer" in endings else 0)

@@ -13,13 +13,17 @@ from hangproof.model.logs import DEFAULT_GROUP, Absence, Failure, Quote, Stacks,
 from hangproof.model.operations import Raised
 
 _OF_TORCH = re.compile(
-    r"[Gg]loo|NCCL|nccl|Barrier|barrier|Store|store|keys: |clients joined|c10d|Dist\w+Error|Socket Timeout|socket has"
+    r"[Gg]loo|NCCL|nccl|monitoredBarrier|TCPStore|store based barrier|keys: |clients joined|c10d|Dist\w+Error|"
+    r"Socket Timeout|socket has|pair closure|Operation timed out!|Timed out waiting \d+ms|: Connection \w+ by peer"
 )
 _LOST_PEER = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|Socket (unexpectedly )?closed|remote process exit|"
-    r"ncclRemoteError|[Ff]ailed to (recv|send)|communicator was aborted|successfully reached monitoredBarrier"
+    r"ncclRemoteError|[Ff]ailed to (recv|send)|communicator was aborted|successfully reached monitoredBarrier|"
+    r"Stop_waiting response"
 )
 _TIMEOUT = re.compile(r"[Tt]imed out|[Tt]imeout|failed to pass monitoredBarrier")
+_SOME_PEER = re.compile(r"NCCL [Ee]rror|/gloo/|DistNetworkError|DDP expects same model|peer GPU memory")
+_GARBAGE = re.compile(r"EOFError|UnpicklingError|1EB|size calculation overflowed|negative dimension")
 _SIZE_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes")
 _FINGERPRINT = re.compile(
     r"Rank (?P<rank>\d{1,6}) is running (?:inconsistent )?collective: CollectiveFingerPrint\("
@@ -27,7 +31,7 @@ _FINGERPRINT = re.compile(
     r"(?:, TensorShape=\[(?P<shape>[\d, ]*)\], TensorDtypes=\[?(?P<dtype>\w+))?"
 )
 _OWN_FAULT = re.compile(
-    r"out of memory|Duplicate GPU|illegal memory|device-side assert|[Aa]ddress already in use"
+    r"out of memory|Duplicate GPU|illegal memory|device-side assert|launch timed out|[Aa]ddress already in use"
 )
 _NAMED = (
     re.compile(r"Ranks? (\d[\d, ]*) failed to pass monitoredBarrier"),
@@ -49,6 +53,8 @@ def events_of(speaker: Speaker, chain: Sequence[tuple[Raised, Quote]], is_fatal:
     """What a traceback says. `chain` has its exceptions, each raised while the one before it was handled."""
     last, quote = chain[-1]
     waits = [_wait_of(*link) for link in chain]
+    if last.type.endswith("CheckpointException"):
+        return  # every rank raises it, and then quotes the traceback of the one that failed
     if "SignalException" in last.type:
         yield Event(speaker, Stop(quote=quote))
     elif _OF_A_LAUNCHER.search(last.type) or any(f.file.endswith(_LAUNCHER_FILES) for f in last.stack):
@@ -101,14 +107,12 @@ def _wait_of(raised: Raised, quote: Quote) -> Wait | None:
     is_in_c10d = bool(stack) and stack[-1].file.endswith(_C10D)
     # A timeout of the job's own, such as a download's, may speak of a store or a socket too.
     is_candidate = is_of_torch or is_in_c10d or "/gloo/" in text or "NCCL" in text
-    wait = wait_in(quote, text, is_in_c10d) if is_candidate else None
     op = _op_of(stack)
+    wait = wait_in(quote, text, bool(op) and stack[-1].library == "torch") if is_candidate else None
     if wait is None and not _OWN_FAULT.search(text):
-        if "object" in op and ("1EB" in text or raised.type.endswith(("EOFError", "UnpicklingError"))):
+        if "object" in op and _GARBAGE.search(text):
             wait = Wait(quote=quote, ending="mismatch")  # it took another collective's bytes for a pickle
-        elif is_of_torch and (
-            not raised.message or re.search(r"NCCL [Ee]rror|/gloo/|DistNetworkError", text)
-        ):
+        elif is_of_torch and (not raised.message or _SOME_PEER.search(text)):
             wait = Wait(quote=quote, ending="error")
     if wait and wait.group_rank is None and (setting_up := _SETTING_UP.search(text)):
         wait = replace(wait, group_rank=int(setting_up[1]))
@@ -130,4 +134,6 @@ def _op_of(stack: Stack) -> str:
     in_c10d = [frame.function for frame in below if frame.file.endswith(_C10D)]
     if in_c10d:
         return in_c10d[0]
-    return "backward" if any(frame.function == "backward" for frame in below) else ""
+    if any(frame.function == "backward" for frame in below):
+        return "backward"
+    return "DDP's forward" if below and below[-1].file.endswith("nn/parallel/distributed.py") else ""

@@ -29,6 +29,9 @@ _PREFIX = re.compile(
 # torch writes a message and its tag in one piece, but into the middle of whatever line is unfinished.
 _MESSAGE_START = re.compile(r"(?=\[rank\d{1,6}\]:)|(?<!\]:)(?=\[[EWF][\d :.]{0,30} \w+\.cpp:\d+\])")
 _RANK_TAG = re.compile(r"\[rank(\d{1,6})\]:( ?)")
+_FIRST_ROW = re.compile(r"\[rank\d|\.cpp:|Traceback|File |^\s*$")
+_GIST = re.compile(r"Timeout\(ms\)=|last completed (NCCL )?work: -?\d+(\.|\s*$)")
+_MOST_ROWS = 6
 _JSON_KEYS = ("log", "message", "textPayload")  # of docker, and of log collectors
 
 
@@ -62,6 +65,28 @@ class Line(NamedTuple):
         return Quote(
             self.speaker.file, self.number, text[:_LONGEST_QUOTE] + "..." * (len(text) > _LONGEST_QUOTE)
         )
+
+
+def numbered(text: str, first: int) -> Iterator[tuple[int, str]]:
+    """The lines with their numbers. A message of the watchdog's that a terminal has wrapped is one line again."""
+    rows, index = text.split("\n"), 0
+    while index < len(rows):
+        count = _rows_of_message(rows, index) if "NCCL.cpp" in rows[index] else 1
+        yield first + index, rows[index] if count == 1 else _rejoined(rows[index : index + count])
+        index += count
+
+
+def _rows_of_message(rows: list[str], index: int) -> int:
+    for end in range(index + 1, min(index + _MOST_ROWS, len(rows)) + 1):
+        if _GIST.search(_rejoined(rows[index:end])):
+            return end - index
+        if end < len(rows) and _FIRST_ROW.search(rows[end]):
+            break
+    return 1
+
+
+def _rejoined(rows: list[str]) -> str:
+    return "".join(row.removesuffix("\r") for row in rows)
 
 
 def split(raw: str, number: int, speaker: Speaker) -> Iterator[Line]:

@@ -29,7 +29,7 @@ _AT_WORK = re.compile(r"(?:at (?:NCCL )?work|at work sequence id): (\d{1,20})[, 
 _SIGNAL_FROM = re.compile(r"Received a .{0,60}? from +(?:rank (\d{1,6})\b|(this local))")
 _ABORT = re.compile(r"taking the entire process down|Aborting process on rank")
 _HEARTBEAT = re.compile(r"watchdog got stuck for|Heartbeat monitor timed out|no heartbeat of its watchdog")
-_WATCHDOG_ERROR = re.compile(r"terminated with exception: (CUDA error: .*)")
+_WATCHDOG_ERROR = re.compile(r"(?:terminated with exception:|what\(\):) +(CUDA error: .{0,300})")
 _DESYNC = re.compile(
     r"\[(?P<ranks>\d[\d, ]*)\] (?:finished collective #\d+, but didn't join|are the lagging ranks|"
     r"started (?P<op>\w+)$)|#(?P<seq>\d{1,20}) started ranks:"
@@ -67,9 +67,7 @@ def _events_in(line: Line, text: str) -> Iterator[Event]:
     if _TIMED_OUT.search(text):
         yield Event(speaker, _timeout(line, text))
     elif error := _WATCHDOG_ERROR.search(text):
-        yield Event(
-            speaker, Failure(quote=quote, raised=Raised("DistBackendError", error[1], ()), is_fatal=True)
-        )
+        yield Event(speaker, Failure(quote=quote, raised=Raised("RuntimeError", error[1], ()), is_fatal=True))
     elif counters := _COUNTERS.search(text):
         enqueued, completed = (max(int(n), 0) if int(n) < _NEVER else 0 for n in counters.groups())
         yield Event(speaker, Counters(quote=quote, enqueued=enqueued, completed=completed))
@@ -115,7 +113,7 @@ class DesyncReader:
 
     def read(self, line: Line, timeout: Event | None) -> list[Event] | None:
         """None if the line is no part of such a report."""
-        found = _DESYNC.search(line.text) if " started " in line.text or " collective" in line.text else None
+        found = _DESYNC.search(line.text) if timeout and line.text.startswith((" ", "\t")) else None
         if found is None or timeout is None:
             return None
         if found["seq"]:

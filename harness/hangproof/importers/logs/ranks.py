@@ -39,7 +39,7 @@ class RankFinder:
         self.stated_size = max((s.size for s in sizes if s.is_of_world and s.size <= MAX_RANKS), default=0)
         seen = [rank for ranks in (*self._heard.values(), *self._by_pid.values()) for rank in ranks]
         seen += [rank for _, rank in self._voices] + [s.size - 1 for s in sizes if s.size <= MAX_RANKS]
-        seen += [self.count_on(node) - 1 for node in list(self._launches)]
+        seen += [max(self._offsets.get(node) or {0}) + self.count_on(node) - 1 for node in self._launches]
         self.size = max(seen, default=0) + 1  # at least
         self._crowded |= {process.node for process, ranks in self._heard.items() if len(ranks) > 1}
         self.are_tasks_ranks = (

@@ -50,7 +50,7 @@ def read(chunks: Iterable[str], speaker: Speaker, share: float = 1.0) -> FileLog
     expected = 1
     for number, text in scan.parts(chunks):
         reader.pass_over(number - expected)
-        for expected, raw in enumerate(text.split("\n"), number):
+        for expected, raw in lines.numbered(text, number):
             for line in lines.split(raw, expected, speaker) if raw else ():
                 reader.read(line)
     reader.pass_over(scan.lines - expected)

@@ -23,6 +23,7 @@ _USUAL_TYPE = re.compile(r"(Error|Exception|Interrupt|Exit|Warning|Timeout|StopI
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 _HARMLESS = re.compile(r"Exception ignored|--- Logging error ---")
 _SPAWNED = re.compile(r"-- Process (\d{1,4}) terminated with the following error")
+_QUOTED = re.compile(r"\(RANK (\d{1,6})\)$")  # by torch.distributed.checkpoint
 _RAY_TASK = re.compile(r"ray::\S+ \((pid=\d+)")
 _DIGITS = str.maketrans("123456789", "000000000")
 _PATIENCE = 2000  # lines without a frame, after which a traceback counts as cut off
@@ -67,6 +68,7 @@ class TracebackReader:
             _FRAME.finditer(text) if 'File "' in text else _RICH_FRAME.finditer(text) if "│" in text else ()
         )
         if _HEADER in text:
+            author = author._replace(rank=int(quoted[1])) if (quoted := _QUOTED.search(text)) else author
             # torch's excepthook tags each line, and only an uncaught exception reaches it.
             current = self._begin(
                 line, author, is_fatal or (line.tag.endswith(" ") and text.startswith(_HEADER))

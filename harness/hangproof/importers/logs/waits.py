@@ -9,6 +9,8 @@ from dataclasses import replace
 from hangproof.importers.logs.events import CallStack, Event
 from hangproof.model.logs import Counters, Wait
 
+_MOST_UNKNOWN, _MOST_GROUPS = 4096, 16
+
 
 def joined(events: Sequence[Event]) -> list[Wait]:
     """Each rank's earliest wait on each group, and the waits whose ranks are not known."""
@@ -19,12 +21,25 @@ def joined(events: Sequence[Event]) -> list[Wait]:
     unknown = by_rank.pop(None, [])
     waits = [wait for own in by_rank.values() for wait in _of_one_rank(own)]
     known = {_identity(e.message) for own in by_rank.values() for e in own if isinstance(e.message, Wait)}
-    for event in unknown:
+    for event in unknown[:_MOST_UNKNOWN]:
         wait = event.message
         # C++ repeats the error as it ends the process, and without the rank's tag.
         if isinstance(wait, Wait) and (wait.group_rank is None or _identity(wait) not in known):
             known.add(_identity(wait))
             waits.append(wait)
+    return _with_groups(waits)
+
+
+def _with_groups(waits: list[Wait]) -> list[Wait]:
+    """Up to torch 2.13, a timeout's first line has no group. If its second is lost, the peers' lines may tell."""
+    groups: dict[int | None, set[str]] = defaultdict(set)
+    for wait in waits:
+        groups[wait.seq].update(filter(None, [wait.group]))
+    taken = {(wait.group, wait.group_rank) for wait in waits}
+    for index, wait in enumerate(waits):
+        if not wait.group and wait.seq is not None and len(groups[wait.seq]) == 1:
+            group = min(groups[wait.seq])
+            waits[index] = wait if (group, wait.group_rank) in taken else replace(wait, group=group)
     return waits
 
 
@@ -36,7 +51,7 @@ def _of_one_rank(events: list[Event]) -> list[Wait]:
     # What a rank says first and itself is worth most.
     ordered = sorted(events, key=lambda event: (event.is_hearsay, event.is_repeat))
     said = [event.message for event in ordered if isinstance(event.message, Wait)]
-    counters = [event.message for event in events if isinstance(event.message, Counters)]
+    counters = [event.message for event in events if isinstance(event.message, Counters)][: 4 * _MOST_GROUPS]
     groups: dict[int | None, str] = {
         wait.seq: wait.group for wait in reversed(said) if wait.group and wait.seq is not None
     }
@@ -52,7 +67,7 @@ def _of_one_rank(events: list[Event]) -> list[Wait]:
                 quote=each.quote, rank=each.rank, group=each.group, group_rank=each.group_rank,
                 ending="none", seq=each.completed + 1, backend="nccl",
             )  # fmt: skip
-    waits = list(earliest.values())
+    waits = list(earliest.values())[:_MOST_GROUPS]
     if not waits or (all(wait.ending == "none" for wait in waits) and any(w.ending != "none" for w in said)):
         waits = sorted(said, key=lambda wait: wait.ending == "none")[:1]
     stacks = [e.message for e in events if isinstance(e.message, CallStack | Wait) and e.message.stack]

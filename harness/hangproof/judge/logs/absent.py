@@ -17,10 +17,13 @@ Basis = Literal["counters", "named", "silence", "watchdog", "gone"]
 
 def by_counters(facts: Facts) -> Finding | None:
     """A rank reports that it has finished all that it queued on the group, and never queued the call."""
+    own: dict[str, list[Counters]] = {}
+    for each in facts.all(Counters):
+        if each.rank is not None and each.rank not in facts.wait_of:
+            own.setdefault(each.group, []).append(each)
     for group, waits in facts.by_group.items():
-        numbers = [wait.seq for wait in waits if wait.seq is not None and not wait.is_p2p]
-        own = [each for each in facts.all(Counters) if each.group == group and each.rank in facts.unseen]
-        idle = [each for each in own if numbers and each.enqueued < min(numbers)]
+        lowest = min((wait.seq for wait in waits if wait.seq is not None and not wait.is_p2p), default=0)
+        idle = [each for each in own.get(group, ()) if each.enqueued < lowest]
         if group and idle:
             return _late_or_alone(facts, idle, waits, "counters")
     return None
@@ -39,13 +42,12 @@ def by_silence(facts: Facts) -> Finding | None:
     endings = {wait.ending for wait in facts.log.waits}
     if stuck := [each for each in facts.all(StuckWatchdog) if each.rank == rank]:
         return _late(facts, (rank,), "watchdog", cite(stuck[0]))
-    if not facts.would_have_heard(rank) or not endings & {"timeout", "lost peer"} or "mismatch" in endings:
+    if not facts.would_have_heard(rank) or not endings & {"timeout", "lost peer"}:
         return None
-    if (own := facts.exit_of.get(rank)) and own.status == 1:
-        if "timeout" in endings:
-            return None
-        died = logs.Died((rank,), own, True, (*cite(own), *cite_waits(in_sets(facts.log.waits))))
-        return finding(Outcome.CRASH, Cause.EXIT_STATUS, died, (rank,), is_certain=True)
+    # Ranks in different calls time out at different times, and a launcher stops the rest at the first.
+    unnumbered = [wait for wait in facts.log.waits if wait.seq is None and not wait.group and not wait.is_p2p]
+    if "timeout" in endings and len({wait.op for wait in unnumbered} - {""}) > 1:
+        return None
     return _late(facts, (rank,), "silence" if "timeout" in endings else "gone", _last_words(facts, rank))
 
 
@@ -76,7 +78,7 @@ def by_watchdog(facts: Facts) -> Finding | None:
     """One rank's watchdog got stuck, and ended the job before the others' calls had timed out."""
     stuck = facts.all(StuckWatchdog)
     ranks = ranks_of(stuck)
-    others = [rank for rank in facts.unseen if rank not in ranks]
+    others = set(facts.unseen).difference(ranks)
     is_alone = len(ranks) == 1 and ranks[0] in facts.unseen and facts.log.world_size > 2
     if not is_alone or not all(facts.would_have_heard(rank) for rank in others):
         return None

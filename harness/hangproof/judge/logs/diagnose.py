@@ -22,6 +22,7 @@ _HANGS: tuple[Callable[[Facts], Finding | None], ...] = (
     absent.by_name,
     absent.by_counters,
     failures.raised_and_stayed,
+    failures.exited_in_silence,
     absent.by_silence,
     absent.by_silence_in_a_group,
     calls.among_all_ranks,
@@ -47,8 +48,8 @@ def _hang(facts: Facts) -> Finding | None:
         if found.culprits:
             return found if found.raised else failures.behind_a_hang(facts, found) or found
         findings.append(found)
-        if found.outcome == Outcome.DESYNC:
-            break  # which ended the job, so no rank's silence means anything
+        if found.certain:
+            break  # calls that cannot match are the cause, whichever ranks are silent
     return next(iter(findings), None)
 
 
@@ -62,7 +63,9 @@ def _from_stacks(facts: Facts, history: History, otherwise: Finding | None) -> F
     if any(each.rank is None for each in stacks) and len(ranks_of(stacks)) < 2:
         return None if has_more else _from_unnamed_stacks(stacks, history)
     found = diagnose_stacks(history)
-    return found if found.culprits or not has_more else None
+    latest = {each.rank: each for each in stacks if each.rank is not None}
+    cited = cite(*sorted(latest.values(), key=lambda each: each.rank not in found.culprits))
+    return found.with_notes(AboutLog(logs.StacksAt(cited))) if found.culprits or not has_more else None
 
 
 def _from_unnamed_stacks(stacks: list[Stacks], history: History) -> Finding:
@@ -89,7 +92,7 @@ def _no_culprit(facts: Facts) -> Finding | None:
     if not waiting and not stuck:
         return None
     heard = set(ranks_of([*stuck, *facts.all(Counters)]))
-    unseen = tuple(rank for rank in facts.unseen if rank not in ranks_of(stuck))
+    unseen = tuple(sorted(set(facts.unseen).difference(ranks_of(stuck))))
     is_whole = all(rank in heard or facts.would_have_heard(rank) for rank in unseen)
     has_timed_out = bool(stuck) or any(each.wait.ending in ("timeout", "none") for each in waiting)
     outcome, cause = Outcome.HANG, Cause.STALLED_RANK if unseen else Cause.STALLED_COLLECTIVE

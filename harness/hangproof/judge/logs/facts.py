@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TypeVar
+from itertools import islice
+from typing import Any, TypeVar
 
 from hangproof.judge.places import Candidate, places_of
 from hangproof.model import logs
@@ -16,15 +17,26 @@ from hangproof.model.verdict import Outcome
 
 Kind = TypeVar("Kind", bound=Message)
 NO_RANK = -1  # of a line whose rank is not known
+# How a rank exits once it has printed an error, which may be about a peer: Python's status, and SIGABRT.
+AFTER_AN_ERROR = (1, -6, 134)
 _MOST_SETS = 6
 
 
 class Facts:
     def __init__(self, log: JobLog) -> None:
         self.log = log
+        self._by_kind: dict[type, list[Any]] = {}
+        for message in log.messages:
+            self._by_kind.setdefault(type(message), []).append(message)
 
     def all(self, kind: type[Kind]) -> list[Kind]:
-        return [message for message in self.log.messages if isinstance(message, kind)]
+        return self._by_kind.get(kind, [])
+
+    @cached_property
+    def first_waits(self) -> list[Wait]:
+        """The first of each file."""
+        ordered = sorted(self.log.waits, key=lambda wait: -wait.quote.line)
+        return list({wait.quote.file: wait for wait in ordered}.values())
 
     @cached_property
     def wait_of(self) -> dict[int, Wait]:
@@ -67,10 +79,7 @@ class Facts:
     def would_have_heard(self, rank: int) -> bool:
         """Whether a wait of this rank's would be in the log."""
         own = self.exit_of.get(rank)
-        # A rank that aborted has printed why, somewhere. So has one with status 1, unless it called `exit`.
-        wordy = (-6, 134) if self.log.has_output_of_ranks else (1, -6, 134)
-        has_lost_its_words = own is not None and own.status in wordy
-        return self.is_whole and rank in self.log.covered and not has_lost_its_words
+        return self.is_whole and rank in self.log.covered and not (own and own.status in AFTER_AN_ERROR)
 
     def size_of(self, waits: Sequence[Wait]) -> int:
         """How many members the group of these waits has. If the log does not say, it has every rank."""
@@ -97,7 +106,14 @@ def in_sets(waits: Iterable[Wait]) -> tuple[Waiting, ...]:
         line = innermost_user_frame(wait.stack) if wait.seq is None else None
         key: tuple[object, ...] = (wait.group, wait.seq, wait.op, wait.size, line)
         if key not in sets and not wait.size:
-            key = next((k for k in sets if _may_be(wait, sets[k][0]) and k[-1] == (line or k[-1])), key)
+            key = next(
+                (
+                    k
+                    for k in islice(sets, _MOST_SETS)
+                    if _may_be(wait, sets[k][0]) and k[-1] == (line or k[-1])
+                ),
+                key,
+            )
         sets.setdefault(key, []).append(wait)
     waiting = (Waiting(ranks_of(alike), alike[0]) for alike in sets.values())
     return tuple(sorted(waiting, key=lambda each: -len(each.ranks)))

@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hangproof.frameworks import pytorch
-from hangproof.judge.logs.facts import Facts, cite, cite_waits, finding, in_sets, lines_in, ranks_of
+from hangproof.judge.logs.facts import (
+    AFTER_AN_ERROR,
+    Facts,
+    cite,
+    cite_waits,
+    finding,
+    in_sets,
+    lines_in,
+    ranks_of,
+)
 from hangproof.model import logs
 from hangproof.model.causes import Cause
 from hangproof.model.findings import Finding
@@ -16,7 +25,6 @@ from hangproof.model.verdict import Outcome
 
 # A caught exception is tied to a hang only if little was printed between the two.
 _SOON, _AT_ONCE = 10, 2
-_FOLLOWING = (1, -6, 134)  # how a rank exits when a peer has gone, as well as for errors of its own
 
 
 def raised_first(facts: Facts) -> Finding | None:
@@ -35,8 +43,10 @@ def raised_first(facts: Facts) -> Finding | None:
 def raised_and_stayed(facts: Facts) -> Finding | None:
     """A rank printed an exception, and then did not come to the call that others wait in."""
     for failure in facts.all(Failure):
-        is_absent = failure.rank in facts.unseen and failure.lines_after <= _AT_ONCE
-        if is_absent and facts.wait_of and not _follows(facts, failure, facts.log.waits):
+        is_absent = (
+            failure.rank is not None and failure.rank not in facts.wait_of and failure.lines_after <= _AT_ONCE
+        )
+        if is_absent and facts.wait_of and not _follows(facts, failure, facts.first_waits):
             return _raised(facts, failure, ranks_of([failure]), is_hidden=True)
     return None
 
@@ -46,7 +56,7 @@ def behind_a_hang(facts: Facts, hang: Finding) -> Finding | None:
     for failure in reversed(facts.all(Failure) if len(hang.culprits) == 1 else []):
         is_its = failure.rank == hang.culprits[0] and failure.lines_after <= _SOON
         may_be_its = failure.rank is None and failure.lines_after <= _AT_ONCE
-        if (is_its or may_be_its) and not _follows(facts, failure, facts.log.waits):
+        if (is_its or may_be_its) and not _follows(facts, failure, facts.first_waits):
             return _raised(facts, replace(failure, rank=hang.culprits[0]), hang.culprits, is_hidden=True)
     return None
 
@@ -60,9 +70,22 @@ def died_first(facts: Facts) -> Finding | None:
     first = max(alike, key=lambda death: (bool(death.stack), death.rank is not None))
     cited = cite(*{death.quote: death for death in (first, *alike)}.values())[:3]
     found = logs.Died(ranks_of(alike), first, True, (*cited, *cite_waits(in_sets(facts.log.waits))))
-    cause = Cause.KILLED if first.status < 0 else Cause.EXIT_STATUS
     lines = lines_in(first.rank, first.stack)
-    return finding(Outcome.CRASH, cause, found, found.ranks, lines, is_observed=True, is_certain=True)
+    return finding(
+        Outcome.CRASH, _cause_of(first), found, found.ranks, lines, is_observed=True, is_certain=True
+    )
+
+
+def exited_in_silence(facts: Facts) -> Finding | None:
+    """Every other rank lost a peer, and this one exited as after an error, but printed none."""
+    own = facts.exit_of.get(facts.unseen[0]) if len(facts.unseen) == 1 else None
+    if own is None or own.status not in AFTER_AN_ERROR or own.rank not in facts.log.covered:
+        return None
+    endings = {wait.ending for wait in facts.log.waits}
+    if endings != {"lost peer"} or not facts.is_whole or not facts.log.has_output_of_ranks:
+        return None
+    found = logs.Died(facts.unseen, own, True, (*cite(own), *cite_waits(in_sets(facts.log.waits))))
+    return finding(Outcome.CRASH, _cause_of(own), found, facts.unseen, is_certain=True)
 
 
 def died_unexplained(facts: Facts) -> Finding | None:
@@ -73,23 +96,25 @@ def died_unexplained(facts: Facts) -> Finding | None:
     ranks = ranks_of(exits)
     is_first = len(ranks) == 1 and facts.is_whole and facts.log.has_output_of_ranks and exits[0].status > 0
     found = logs.Died(ranks, exits[-1], is_first, cite(exits[-1]))
-    cause = Cause.KILLED if exits[-1].status < 0 else Cause.EXIT_STATUS
+    cause = _cause_of(exits[-1])
     return finding(
         Outcome.CRASH if is_first else Outcome.INCONCLUSIVE, cause, found, ranks if is_first else ()
     )
 
 
+def _cause_of(death: Exit) -> Cause:
+    return Cause.KILLED if death.status < 0 else Cause.EXIT_STATUS
+
+
 def _own_deaths(facts: Facts) -> list[Exit]:
     raised = {failure.rank for failure in facts.all(Failure) if failure.is_fatal}
-    timeouts = list(
-        {wait.quote.file: wait for wait in reversed(facts.log.waits) if wait.ending == "timeout"}.values()
-    )
-    others = [each for each in facts.all(Exit) if each.status in _FOLLOWING and each.rank is None][:1]
+    timeouts = [wait for wait in facts.first_waits if wait.ending == "timeout"]
+    others = [each for each in facts.all(Exit) if each.status in AFTER_AN_ERROR and each.rank is None][:1]
     return [
         each
         for each in facts.all(Exit)
         if not each.was_stopped
-        and each.status not in _FOLLOWING
+        and each.status not in AFTER_AN_ERROR
         and (each.rank is None or (each.rank not in facts.wait_of and each.rank not in raised))
         # What is killed after a timeout, or after another task has failed, may be the scheduler's cleaning up.
         and not any(earlier.quote.precedes(each.quote) for earlier in timeouts)
