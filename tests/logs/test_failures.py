@@ -158,7 +158,11 @@ def test_a_caught_exception_is_tied_only_to_the_hang_right_after_it(tmp_path):
 @pytest.mark.parametrize(
     "lines",
     [
-        ["timeout=600 watchdog=on", *STEPS],
+        [
+            "timeout=600 watchdog=on",
+            "[Rank 0] gloo timeout is 30 s; NCCL retries on Connection reset",
+            *STEPS,
+        ],
         [*traceback("OSError: retrying"), *STEPS, "done"],
         [*STEPS, "Exception ignored in: <function _MultiProcessingDataLoaderIter.__del__>", *traceback(KEY)],
         [
@@ -268,3 +272,20 @@ def test_fingerprints_of_an_old_release(tmp_path):
     )
     lines = [x for rank, n in enumerate([8, 6, 8]) for x in waited(error=error.format(rank, n), line=30 + n)]
     assert answer(explain(tmp_path, lines)) == ("desync", "argument-mismatch", [1], 36)
+
+
+def test_a_launcher_that_does_not_say_which_rank_died(tmp_path):
+    ended = ["[launch.py:325:sigkill_handler] ['python', 'train.py'] exits with return code = -9"]
+    assert answer(explain(tmp_path, [*STEPS, *ended])) == ("crash", "killed", [], None)
+    assert explain(tmp_path, [*STEPS, *waited(0, CLOSED), *waited(2, CLOSED), *ended]).culprit_ranks == [1]
+
+
+def test_what_slurm_kills_after_a_failure_did_not_fail_first(tmp_path):
+    ended = ["srun: error: node0: task 0: Aborted", "srun: error: node0: task 1: Killed"]
+    assert explain(tmp_path, [*STEPS, *ended]).culprit_ranks == []
+
+
+def test_agents_that_never_met(tmp_path):
+    frame = f'  File "{TORCH}/distributed/launcher/api.py", line 9, in launch_agent'
+    agent = ["Traceback (most recent call last):", frame, "rendezvous.api.RendezvousTimeoutError"]
+    assert answer(explain(tmp_path, agent)) == ("hang", "rendezvous", [], None)

@@ -188,3 +188,11 @@ def test_the_stack_of_the_failed_collective_gives_the_line(tmp_path):
     ]
     verdict = explain(tmp_path, [*timeouts([0, 2]), *timeout(1, op="BROADCAST"), *stack])
     assert [(s.rank, s.file, s.line, s.function) for s in verdict.sites] == [(1, "/job/train.py", 35, "save")]
+
+
+def test_a_group_of_the_first_ranks_is_known_to_be_small_once_the_others_have_spoken(tmp_path):
+    lines = [*STEPS, *timeouts([0, 1, 3], group=2)]
+    idle = [line for rank in (2, 4, 5, 6, 7) for line in dump_signal(rank, 9, 9, sender=0)]
+    ended = torchrun([-6] + [-15] * 7)
+    assert explain(tmp_path, [*lines, *ended]).culprit_ranks == []
+    assert explain(tmp_path, [*lines, *idle, *ended]).culprit_ranks == [2]

@@ -100,3 +100,15 @@ def test_of_several_attempts_the_last_is_judged(tmp_path, before):
     verdict = explain(tmp_path, [*STEPS, *before, *STEPS, *timeouts([0, 1, 2], seq=99), *ENDED])
     assert (verdict.outcome, verdict.culprit_ranks) == ("hang", [3])
     assert "the log has 2 attempts that failed, and this is about the last" in verdict.notes
+
+
+def test_a_log_without_a_launcher_is_whole_once_every_rank_that_timed_out_has_ended(tmp_path):
+    lines = ["world_size=4", *timeouts(range(3), "2.1"), *abort(0, "2.1") * 3]
+    assert explain(tmp_path, lines).culprit_ranks == [3]
+
+
+def test_nodes_in_containers_have_the_same_process_ids(tmp_path):
+    nodes = [*STEPS, *timeouts(range(4)), *ENDED], [*STEPS, *torchrun([-15, -9, -15, -15], first=4)]
+    assert explain(tmp_path, node0=nodes[0], node1=nodes[1]).culprit_ranks == [5]
+    stuck = [*STEPS, *timeouts([4, 5, 6]), *torchrun([-15, -6, -15, -15], first=4)]
+    assert explain(tmp_path, [*nodes[0], *stuck]).culprit_ranks == [7]

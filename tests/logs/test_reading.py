@@ -83,7 +83,7 @@ def test_lines_that_a_terminal_has_wrapped_blame_no_innocent_rank(tmp_path, widt
 
 @pytest.fixture
 def small_budgets(monkeypatch):
-    for name in ("_START", "_END", "_EACH_BUDGET", "_TOTAL_BUDGET"):
+    for name in ("_START", "_LAST", "_END", "_EACH_BUDGET", "_TOTAL_BUDGET"):
         monkeypatch.setattr(scan, name, getattr(scan, name) >> 7)
     monkeypatch.setattr(files, "_CHUNK", 1 << 12)
 

@@ -121,3 +121,20 @@ def test_ctrl_c_leaves_every_rank_s_stack(tmp_path):
         *waited(2, "KeyboardInterrupt"),
     ]
     assert answer(explain(tmp_path, lines)) == ("hang", "stalled-rank", [1], 20)
+
+
+def test_a_stack_that_is_shown_once_for_several_ranks(tmp_path):
+    lines = [
+        "ranks 0-1 and 3:",
+        "$ py-spy dump -p 100",
+        *as_text(0, WAITING),
+        "LOCAL_RANK=2",
+        *as_text(2, STUCK),
+    ]
+    verdict = explain(tmp_path, lines)
+    assert (answer(verdict), verdict.world_size) == (("hang", "stalled-rank", [2], 12), 4)
+
+
+def test_a_rank_s_last_output_is_no_heading(tmp_path):
+    lines = ["[rank 1] loading shard 7", *by_faulthandler(2, STUCK), *by_faulthandler(0, WAITING) * 3]
+    assert answer(explain(tmp_path, lines)) == ("hang", "stalled-rank", [], 12)

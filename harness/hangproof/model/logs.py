@@ -11,6 +11,8 @@ from hangproof.model.operations import Raised
 
 Ranks = tuple[int, ...]
 DEFAULT_GROUP = "0"
+RENDEZVOUS = "torchrun's rendezvous"
+STARTING = ("init_process_group", RENDEZVOUS)
 
 
 class Quote(NamedTuple):
@@ -54,7 +56,7 @@ class Wait(Message):
 
     @property
     def is_forming(self) -> bool:
-        return self.op in ("init_process_group", "new_group")
+        return self.op in (*STARTING, "new_group")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,6 +97,11 @@ class Exit(Message):
     was_stopped: bool = False  # by its launcher or the scheduler
     is_root_cause: bool = False  # so torchrun says
     stack: Stack = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class End(Message):
+    """A launcher or a shell reports that the job has failed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -185,9 +192,10 @@ class NoCulprit(NamedTuple):
 
 
 class OddStack(NamedTuple):
-    """Pasted stacks that do not say whose they are."""
+    """Pasted stacks, most of which do not say whose they are."""
 
     processes: int
+    culprits: Ranks  # those of the odd ones that do say
     odd: int  # how many are not where most are
     cited: tuple[Cited, ...]
 
@@ -199,7 +207,7 @@ class Stopped(NamedTuple):
 
 class NoFailure(NamedTuple):
     lines: int
-    cited: tuple[Cited, ...] = ()
+    cited: tuple[Cited, ...] = ()  # a launcher's word that there was one all the same
 
 
 class UnknownSize(NamedTuple):

@@ -53,7 +53,9 @@ def describe(found: logs.Found) -> Words:
             return _died(found)
         case logs.NoCulprit():
             return _no_culprit(found)
-        case logs.OddStack(processes, odd):
+        case logs.OddStack(processes, culprits, odd):
+            if culprits:
+                return Words(f"of {processes} stacks, that of {name_ranks(culprits)} stood out from the rest")
             fix = "put a line such as `rank 3` above each stack, or the rank in each file's name."
             if not odd:
                 return Words(f"of {count_of(processes, 'stack')} without a rank, none stands out", fix)
@@ -66,7 +68,9 @@ def describe(found: logs.Found) -> Words:
                 f"the job {how}, and the log does not show whether it had hung",
                 "collect more next time: " + _NEXT_TIME,
             )
-        case logs.NoFailure(lines):
+        case logs.NoFailure(lines, cited):
+            if cited:
+                return Words("the job failed, but the log has no error of any rank", _WHOLE_LOG)
             return Words(
                 f"no failure shows in the log, of {lines:,} line{'s' * (lines != 1)}",
                 "if the job hangs now, run `hangproof attach` on each node. Errors go to stderr, so give that too.",
@@ -134,7 +138,7 @@ def _no_culprit(found: logs.NoCulprit) -> Words:
     summary = ", and ".join(
         [*parts, _name_sets(found.waiting)] if found.waiting else parts or ["a watchdog got stuck"]
     )
-    if found.waiting and found.waiting[0].wait.op == "init_process_group":
+    if found.waiting and found.waiting[0].wait.op in logs.STARTING:
         fix = "start every rank, each with its own number, and the same world size, address and port."
         return Words(f"{summary}, and the log does not say which rank was missing", fix)
     if found.unseen:

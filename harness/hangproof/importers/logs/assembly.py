@@ -63,6 +63,12 @@ def assemble(found: Sequence[FileLog]) -> Assembled:
     events = [event.changed(rank=finder.of(event)) for event in events]
     events = endings.completed(events, {file.speaker.file: file.output for file in found})
     _check_one_job(events)
+    if any(
+        isinstance(e.message, Exit) or (isinstance(e.message, Wait) and e.message.rank is not None)
+        for e in events
+    ):
+        # The job had started, so the agents only miss each other because it has failed.
+        events = [e for e in events if not (isinstance(e.message, Wait) and e.message.op == logs.RENDEZVOUS)]
     joined = waits.joined(events)
     ranks = [event.message.rank for event in events] + [finder.of_speaker(file.speaker) for file in found]
     size = max(
@@ -71,7 +77,7 @@ def assemble(found: Sequence[FileLog]) -> Assembled:
     size = max(size, 2 if joined else 1)
     if size > MAX_RANKS:
         raise UsageError(f"the log speaks of {size:,} ranks, and the limit is {MAX_RANKS:,}")
-    kept = Counters | Absence | StuckWatchdog | Failure | Exit | Stop | Stacks
+    kept = Counters | Absence | StuckWatchdog | Failure | Exit | logs.End | Stop | Stacks
     last_lines = {
         finder.of_speaker(speaker): line for file in found for speaker, line in file.last_lines.items()
     }

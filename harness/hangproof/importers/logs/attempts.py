@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from hangproof.importers.logs.events import Abort, End, Event, Size, Start
-from hangproof.model.logs import Exit, Failure, Wait
+from hangproof.importers.logs.events import Abort, Event, Size, Start
+from hangproof.model.logs import End, Exit, Failure, Wait
 
 _AGENT = re.compile(r"^[EW]\d{4} [\d:.]+ +(\d+) .*failed \(exitcode")
 
@@ -31,6 +31,9 @@ def split(events: Sequence[Event]) -> list[list[Event]]:
             over, ranks = set(), []
         attempts[-1] += part
         over.update(key for event in part for key in _ends(event))
+        if any(isinstance(event.message, Exit) and event.message.is_root_cause for event in part):
+            # That agent has given up. In a container, another node's may have the same process id.
+            over = {key for key in over if not (isinstance(key, tuple) and key[0] == "agent")}
         ranks = [min(ranks + now), max(ranks + now)] if now else ranks
     return attempts
 

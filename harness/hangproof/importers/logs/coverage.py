@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from hangproof.importers.logs.events import End, Event, Signalled
+from hangproof.importers.logs.events import Abort, Event, Signalled
 from hangproof.importers.logs.lines import Speaker
 from hangproof.importers.logs.ranks import RankFinder
 from hangproof.importers.logs.reader import FileLog
-from hangproof.model.logs import Gap, Stop, StuckWatchdog, Wait
+from hangproof.model.logs import End, Gap, Stop, StuckWatchdog, Wait
 
 _LONG_ENOUGH = (
     5  # seconds after the last timeout, in which a rank that waited with the others would time out too
@@ -74,7 +74,11 @@ def gaps(files: Sequence[FileLog], events: Sequence[Event], finder: RankFinder) 
     if own_files or any(isinstance(event.message, End | Signalled | Stop) for event in events):
         return
     latest = {event.speaker.file: event for event in waits if not event.is_repeat}
+    aborts = [event.message.quote for event in events if isinstance(event.message, Abort)]
     for file in files:
         last = latest.get(file.speaker.file)
-        if last and (last.clock is None or (file.clock or 0) - last.clock < _LONG_ENOUGH):
+        if last is None or (last.clock is not None and (file.clock or 0) - last.clock >= _LONG_ENOUGH):
+            continue
+        # Or the ranks all timed out together, and the log goes on until each of them has ended.
+        if len(first) < 2 or sum(map(last.message.quote.precedes, aborts)) < len(first):
             yield Gap(quote=last.message.quote._replace(line=file.lines), kind="end")

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from hangproof.importers.logs.events import End, Event, Signalled
+from hangproof.importers.logs.events import Event, Signalled
 from hangproof.importers.logs.lines import Speaker
-from hangproof.model.logs import Exit, Failure, Stop, Wait
+from hangproof.model.logs import End, Exit, Failure, Stop, Wait
 
 _BUFFERED = 20  # lines that ranks may yet print, or flush, once one of them has raised
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
@@ -38,14 +38,19 @@ def completed(events: Sequence[Event], output: Mapping[str, int]) -> list[Event]
 
 
 def _with_stops(events: Sequence[Event]) -> list[Event]:
-    signalled = {event.message.pid for event in events if isinstance(event.message, Signalled)}
+    signalled = {
+        (event.speaker.node, event.message.pid) for event in events if isinstance(event.message, Signalled)
+    }
     stopped_files, marked = set(), []
     for event in events:
         message = event.message
         if isinstance(message, Stop):
             stopped_files.add(message.quote.file)
         elif isinstance(message, Exit):
-            was_signalled = message.pid in signalled or message.quote.file in stopped_files
+            was_signalled = (
+                event.speaker.node,
+                message.pid,
+            ) in signalled or message.quote.file in stopped_files
             event = event.changed(
                 was_stopped=message.status in _STOPPING or (was_signalled and message.status == -9)
             )

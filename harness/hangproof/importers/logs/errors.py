@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hangproof.importers.logs.events import End, Event, Size
+from hangproof.importers.logs.events import Event, Size
 from hangproof.importers.logs.lines import Speaker
 from hangproof.model.frames import Stack, last_user_index
-from hangproof.model.logs import DEFAULT_GROUP, Absence, Failure, Quote, Stacks, Stop, Wait
+from hangproof.model.logs import DEFAULT_GROUP, RENDEZVOUS, Absence, End, Failure, Quote, Stacks, Stop, Wait
 from hangproof.model.operations import Raised
 
 _OF_TORCH = re.compile(
@@ -44,6 +44,7 @@ _OF_A_LAUNCHER = re.compile(
     r"(ChildFailed|CalledProcess|RayActor|ActorDied|ActorUnavailable|RayTask|TrainingFailed|WorkerGroup)Error|"
     r"Process(Raised|Exited)Exception"
 )
+_NO_RENDEZVOUS = re.compile(r"Rendezvous(Timeout|Connection)Error|Dist(Store|Network)Error|TimeoutError")
 _AFTER_A_STOP = re.compile(r"killed by signal: (Terminated|Aborted|Interrupt)")
 _C10D = ("distributed/distributed_c10d.py", "distributed/rendezvous.py")
 _LAUNCHER_FILES = ("distributed/launcher/api.py", "distributed/run.py")
@@ -59,6 +60,8 @@ def events_of(speaker: Speaker, chain: Sequence[tuple[Raised, Quote]], is_fatal:
         yield Event(speaker, Stop(quote=quote))
     elif _OF_A_LAUNCHER.search(last.type) or any(f.file.endswith(_LAUNCHER_FILES) for f in last.stack):
         yield Event(speaker, End(quote=quote))
+        if _NO_RENDEZVOUS.search(last.type):
+            yield Event(speaker, Wait(quote=quote, ending="timeout", op=RENDEZVOUS), is_hearsay=True)
     elif last.type in ("KeyboardInterrupt", "SystemExit") or _AFTER_A_STOP.search(last.message):
         yield Event(speaker, Stacks(quote=chain[0][1], threads=(chain[0][0].stack,)))
     elif waits[0]:

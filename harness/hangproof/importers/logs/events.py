@@ -40,11 +40,6 @@ class Start(Message):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class End(Message):
-    """A launcher or a shell reports that the job is over."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Abort(Message):
     """A rank's watchdog ends it."""
 

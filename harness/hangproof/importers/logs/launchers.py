@@ -6,9 +6,10 @@ import re
 import signal
 from collections.abc import Iterator
 
-from hangproof.importers.logs.events import MAX_RANKS, End, Event, Pid, Signalled, Size, Start
+from hangproof.importers.logs.events import MAX_RANKS, Event, Pid, Signalled, Size, Start
+from hangproof.importers.logs.headings import rank_in
 from hangproof.importers.logs.lines import Line, Speaker
-from hangproof.model.logs import Exit, Quote, Stop
+from hangproof.model.logs import End, Exit, Quote, Stop
 
 _ANY = re.compile(
     r"exitcode|local_rank|closing signal|Root Cause|terminated with|run: error|CANCELLED|on signal|death signal|"
@@ -23,6 +24,7 @@ _SPAWN = re.compile(r"process (\d{1,4}) terminated with (?:signal (SIG\w+)|exit 
 _LIGHTNING = re.compile(
     r"\[rank: (\d{1,6})\] Child process with PID (\d{1,9}) terminated with code (-?\d{1,3})"
 )
+_DEEPSPEED = re.compile(r"exits with return code = (-?\d{1,3})")
 _MPIRUN = re.compile(r"process rank (\d{1,6}) with PID \d+ on node \S+ exited on signal (\d{1,2})")
 _SRUN = re.compile(
     r"srun: error: \S+ tasks? ([\d,-]{1,200}): (?:Exited with exit code (\d{1,3})|([A-Z][\w ]+))"
@@ -32,9 +34,7 @@ _SRUN_SIGNALS = {
 }  # fmt: skip
 _STOP = re.compile(r"\*\*\* (?:JOB|STEP) .* CANCELLED AT|Received \S+ death signal")
 _START = re.compile(r"Setting OMP_NUM_THREADS env|will restart worker group")
-_END = re.compile(
-    r"srun: error|exits with return code|core dumped|ActorDiedError|ChildFailedError|^Aborted$|^Killed$"
-)
+_END = re.compile(r"srun: error|core dumped|ActorDiedError|ChildFailedError|^Aborted$|^Killed$")
 
 _ANY_SIZE = re.compile(r"[Ww]orld|WORLD|[Rr]anks|MEMBER|processes")
 _WORLD_SIZE = re.compile(
@@ -44,7 +44,6 @@ _WORLD_SIZE = re.compile(
 )
 _GROUP_SIZE = re.compile(r"\bn[Rr]anks (\d{1,6})\b|is connected to (\d{1,6}) peer ranks\.")
 _PID = re.compile(r"(?i)\bpid[ =:]+(\d{1,9})\b")
-_RANK = re.compile(r"(?i)(?<!local[_ -])(?<![a-z_])rank[ =:_]{0,3}(\d{1,6})\b")
 
 
 class LauncherReader:
@@ -95,6 +94,8 @@ def _exits(speaker: Speaker, quote: Quote, text: str) -> Iterator[Event]:
     elif found := _LIGHTNING.search(text):
         child = Exit(quote=quote, rank=int(found[1]), pid=int(found[2]), status=int(found[3]))
         yield Event(speaker, child, is_hearsay=True)
+    elif found := _DEEPSPEED.search(text):
+        yield Event(speaker, Exit(quote=quote, status=int(found[1])), is_hearsay=True)
     elif found := _MPIRUN.search(text):
         yield Event(Speaker(speaker.file, task=int(found[1])), Exit(quote=quote, status=-int(found[2])))
     elif (found := _SRUN.search(text)) and (found[2] or found[3].strip() in _SRUN_SIGNALS):
@@ -121,9 +122,3 @@ def facts_in(line: Line) -> Iterator[Event]:
         and (rank := rank_in(text)) is not None
     ):
         yield Event(line.speaker, Pid(quote=line.quote, rank=rank, pid=int(pid[1])), is_hearsay=True)
-
-
-def rank_in(text: str) -> int | None:
-    """The one rank that a line names."""
-    ranks = set(_RANK.findall(text))
-    return int(ranks.pop()) if len(ranks) == 1 else None

@@ -5,6 +5,7 @@ A log numbers a process in up to four ways: its rank, its rank within a group, i
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,6 +41,8 @@ class RankFinder:
         seen = [rank for ranks in (*self._heard.values(), *self._by_pid.values()) for rank in ranks]
         seen += [rank for _, rank in self._voices] + [s.size - 1 for s in sizes if s.size <= MAX_RANKS]
         seen += [max(self._offsets.get(node) or {0}) + self.count_on(node) - 1 for node in self._launches]
+        firsts = {offset for offsets in self._offsets.values() for offset in offsets}
+        seen += [max(firsts) + math.gcd(*firsts) - 1] if 0 in firsts else []  # nodes are of one size
         self.size = max(seen, default=0) + 1  # at least
         self._crowded |= {process.node for process, ranks in self._heard.items() if len(ranks) > 1}
         self.are_tasks_ranks = (

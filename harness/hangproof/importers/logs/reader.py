@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hangproof.importers.logs import launchers, lines, nccl
+from hangproof.importers.logs import headings, launchers, lines, nccl
 from hangproof.importers.logs.events import Event, Size
 from hangproof.importers.logs.lines import Line, Speaker
 from hangproof.importers.logs.scan import Scan
@@ -24,7 +24,9 @@ _AROUND_AN_ERROR = re.compile(
     r"Failures:|<NO_OTHER|\[\d+\]:$|(time|host|error_file|traceback) *: |\S+ FAILED$|==> .* <==|"
     r"CUDA kernel errors might|For debugging consider|Compile with `TORCH_USE|Search for `cuda|Last error:|nccl\w+:)"
 )
-_TORCH_WORDS = re.compile(r"WorkNCCL|what\(\):|Rank \d+\] |\[TC\]|ast enqueued")
+_TORCH_WORDS = re.compile(
+    r"WorkNCCL|what\(\):|Watchdog caught|\[TC\]|ast enqueued|[EF]\d{4} .* ProcessGroup\w+\.cpp:"
+)
 _ELIDED = re.compile(
     r"\W{0,8}(\.\.\.|…)\W{0,8}$|"
     r"\s*[\[<(.…*#-].{0,60}\b(truncated|omitted|snip|snipped|elided|cut|lines skipped)\b.{0,60}$",
@@ -74,6 +76,7 @@ class _Reader:
         self._said: set[object] = set()  # sizes and gaps, which need saying only once between failures
         self._timeout: Event | None = None
         self._previous: Line | None = None  # the line just before this one, if it was ordinary output
+        self._sharers: dict[int, list[int]] = {}  # by the first line of a stack
         self._has_failed = self._has_start = False
 
     def pass_over(self, count: int) -> None:
@@ -82,17 +85,20 @@ class _Reader:
             self._has_start, self._previous = True, None
 
     def finish(self) -> list[Event]:
-        self._add([*self.tracebacks.take(everything=True), *self._stacks.take(everything=True)], stamp=False)
+        self._add(self.tracebacks.take(everything=True), stamp=False)
+        self._add_stacks(self._stacks.take(everything=True))
         return sorted([*self._early, *self._late], key=lambda event: event.message.quote.line)
 
     def read(self, line: Line) -> None:
         if "repeated" in line.text and (folded := _FOLDED.search(line.text)):
             self._add_once(Event(line.speaker, Gap(quote=line.quote, kind="folded"), True), "folded")
             line = line._replace(text=line.text[: folded.start()].rstrip(" ["))
-        author = self._author_of(line)
+        author = headings.author_of(line, self._previous)
         if self._stacks.read(line, author):
-            self._add(self._stacks.take(), stamp=False)
-            self._previous = None if " (" in line.text else self._previous
+            if sharers := headings.sharers_of(line, self._previous):
+                self._sharers[line.number] = sharers
+            self._add_stacks(self._stacks.take())
+            self._previous = None
             return
         line = line._replace(text=line.text[:_LONGEST_LINE]) if len(line.text) > _LONGEST_LINE else line
         if self._read_failure(line, author):
@@ -138,7 +144,11 @@ class _Reader:
                 self._add_once(Event(line.speaker, Gap(quote=line.quote, kind="middle"), True), "middle")
             return
         self.output += 1
-        self._has_start, self._previous = True, line
+        self._has_start = True
+        if (
+            "py-spy" not in text or "rank" in text.lower()
+        ):  # the command may stand between a heading and its stack
+            self._previous = line
         speaker = line.speaker
         if speaker.rank is None and "ank" in text and (signed := _SIGNED.search(text)):
             speaker = speaker._replace(rank=int(signed[1] or signed[2]))
@@ -150,22 +160,10 @@ class _Reader:
                 event, (message.size, message.is_of_world) if isinstance(message, Size) else message.rank
             )
 
-    def _author_of(self, line: Line) -> Speaker:
-        """A stack or a logged traceback often has its rank only in the line above it."""
-        above = self._previous
-        if line.speaker.rank is not None or above is None or line.number - above.number > 3:
-            return line.speaker
-        if above.speaker._replace(rank=None) != line.speaker:
-            return line.speaker
-        is_traceback = "Traceback" in line.text
-        # Above a traceback, a rank's ordinary line may be chance. One that speaks of an error is not.
-        if is_traceback and not re.search(r"(?i)error|exception|fail|caught|crash", above.text):
-            return line.speaker
-        if not is_traceback and (
-            "Fatal Python" in line.text or re.search(r"(?i)\b(step|loss|epoch)\b", above.text)
-        ):
-            return line.speaker
-        return line.speaker._replace(rank=launchers.rank_in(above.tag + above.text[:300]))
+    def _add_stacks(self, events: list[Event]) -> None:
+        for event in events:
+            sharers = self._sharers.pop(event.message.quote.line, [])
+            self._add([event.changed(rank=rank) for rank in sharers] or [event], stamp=False)
 
     def _add_once(self, event: Event, key: object) -> None:
         if key not in self._said:

@@ -1,6 +1,6 @@
 """Pick out the parts of a log that are worth reading line by line, in bounded time and memory.
 
-Python parses about 100,000 lines a second, and searches for a string a thousand times as fast. So only the text
+Python parses about 100,000 lines a second, and searches for a string a hundred times as fast. So only the text
 around a marker is parsed. Each marker has a budget, so that a flood of one kind of message hides no other kind.
 The end of the log, where the failure usually is, is searched whatever is left of the budgets.
 """
@@ -11,14 +11,20 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-_FAILURE_MARKERS = (
-    "WorkNCCL", "NCCL.cpp", "most recent call", 'File "', "what():", "monitoredBarrier", "closing signal",
-    "(exitcode", "terminated with", "run: error", "stepd", "on signal", "MainThread",
-)  # fmt: skip
-_SIZE_MARKERS = ("world_size", "WORLD_SIZE", "nranks")
+# Each costs most of a second for each GB, so there are few. Other messages are near one, or near either end.
+_MARKERS = (
+    "NCCL.cpp",
+    "most recent call",
+    'File "',
+    "what():",
+    "multiprocessing",
+    "run: error",
+    "MainThread",
+)
 _BEFORE, _AFTER = 2000, 8000  # characters around a marker
-_START, _END = 1 << 20, 6 << 20  # the start is parsed whole
-_EACH_BUDGET, _SIZE_BUDGET, _TOTAL_BUDGET = 12 << 20, 1 << 20, 24 << 20
+_START, _LAST = 1 << 20, 1 << 18  # characters at either end, which are parsed whole
+_END = 6 << 20
+_EACH_BUDGET, _TOTAL_BUDGET = 12 << 20, 24 << 20
 _LINE_COST = 100  # in characters: short lines take longer than their length says
 _LEAST_SHARE = 1 / 256
 
@@ -35,9 +41,8 @@ class Scan:
         share = max(share, _LEAST_SHARE)
         self.lines = 0
         self.skimmed_at = 0  # the first line near which a sign of failure was passed over
-        self._budgets = dict.fromkeys(_FAILURE_MARKERS, _EACH_BUDGET * share)
-        self._budgets |= dict.fromkeys(_SIZE_MARKERS, _SIZE_BUDGET * share)
-        self._total, self._end = _TOTAL_BUDGET * share, _END * share
+        self._budgets = dict.fromkeys(_MARKERS, _EACH_BUDGET * share)
+        self._total, self._end, self._last = _TOTAL_BUDGET * share, _END * share, int(_LAST * share)
         self._owed = int(_START * share)  # how much of the next chunk is parsed in any case
 
     def parts(self, chunks: Iterable[str]) -> Iterator[Part]:
@@ -48,18 +53,22 @@ class Scan:
             size += len(chunk)
             while size - len(held[0]) >= self._end:
                 size -= len(held[0])
-                yield from self._parts_of(held.popleft(), is_limited=True)
+                yield from self._parts_of(held.popleft(), size, is_limited=True)
         is_ended = not held or held[-1].endswith("\n")
         while held:
-            yield from self._parts_of(held.popleft(), is_limited=False)
+            size -= len(held[0])
+            yield from self._parts_of(held.popleft(), size, is_limited=False)
         self.lines += not is_ended
 
-    def _parts_of(self, chunk: str, is_limited: bool) -> Iterator[Part]:
+    def _parts_of(self, chunk: str, following: int, is_limited: bool) -> Iterator[Part]:
+        """`following` is how much text is known to come after this chunk."""
         spans = [(0, self._owed)] if self._owed > 0 else []
+        if following < self._last:
+            spans.append((max(len(chunk) + following - self._last, 0), len(chunk)))
         for marker in self._budgets:
             if not is_limited or min(self._budgets[marker], self._total) > 0:
                 spans += self._spans_around(marker, chunk)
-            elif not self.skimmed_at and marker in _FAILURE_MARKERS and marker in chunk:
+            elif not self.skimmed_at and marker in chunk:
                 self.skimmed_at = self.lines + 1
         self._owed = max((end for _, end in spans), default=0) - len(chunk)
         counted = 0
@@ -71,12 +80,11 @@ class Scan:
         self.lines += chunk.count("\n", counted)
 
     def _spans_around(self, marker: str, chunk: str) -> Iterator[tuple[int, int]]:
-        reach = _AFTER if marker in _FAILURE_MARKERS else 100
         found = chunk.find(marker)
         while found >= 0:
-            self._budgets[marker] -= max(_cost(chunk, found, found + reach // 2), 1000)
-            yield max(found - min(reach, _BEFORE), 0), found + reach
-            found = chunk.find(marker, found + reach // 2)
+            self._budgets[marker] -= _cost(chunk, found, found + _AFTER // 2)
+            yield max(found - _BEFORE, 0), found + _AFTER
+            found = chunk.find(marker, found + _AFTER // 2)
 
 
 def _in_whole_lines(chunks: Iterable[str]) -> Iterator[str]:

@@ -162,8 +162,10 @@ class TracebackReader:
 def _untangled(mixed: _Traceback) -> Iterator[tuple[Raised, Quote]]:
     """Give each exception its frames. If k of n processes raised it, those were printed k times, or n times."""
     printed, kinds = Counter(mixed.frames), Counter(raised.type for raised, _ in mixed.endings)
+    counts = (*kinds.values(), mixed.headers)
+    is_even = all(times in counts for frame, times in printed.items() if not frame.library)
     for raised, quote in mixed.endings:
         count = kinds[raised.type]
-        is_clear = not mixed.is_open and list(kinds.values()).count(count) == 1
+        is_clear = is_even and not mixed.is_open and list(kinds.values()).count(count) == 1
         stack = tuple(frame for frame, times in printed.items() if times in (count, mixed.headers))
         yield raised._replace(stack=stack if is_clear else ()), quote

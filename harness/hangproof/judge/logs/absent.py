@@ -62,7 +62,8 @@ def by_silence_in_a_group(facts: Facts) -> Finding | None:
         return None
     known = {w.group_rank: w.rank for w in timeouts if w.group_rank is not None and w.rank is not None}
     is_smaller = timeouts[0].group != logs.DEFAULT_GROUP and len(known) == len(timeouts)
-    size = facts.size_of(timeouts)
+    # Ranks that lived to get the dump signal were not merely stopped before their own timeouts.
+    size = facts.size_of(timeouts, is_smaller=set(facts.unseen) <= set(ranks_of(facts.all(Counters))))
     if not is_smaller or size != len(known) + 1 or len(holes := set(range(size)) - known.keys()) != 1:
         return None
     first, last, hole = min(known), max(known), holes.pop()
@@ -126,7 +127,7 @@ def _late(facts: Facts, ranks: Ranks, basis: Basis, cited: Sequence[Cited]) -> F
     lines = [line for each in stacks.values() for line in lines_in(each.rank, each.threads[0])[:1]]
     lines += lines_of(in_sets(wait for wait in facts.log.waits if wait.rank in ranks))
     found = logs.NeverArrived(ranks, basis, waiting, (*cited, *cite(*stacks.values()), *cite_waits(waiting)))
-    is_forming = bool(waiting) and waiting[0].wait.op == "init_process_group"
+    is_forming = bool(waiting) and waiting[0].wait.op in logs.STARTING
     outcome, cause = Outcome.HANG, Cause.RENDEZVOUS if is_forming else Cause.STALLED_RANK
     if basis == "gone":
         # torchrun's summary would show a rank that was killed, so this one has left by itself.

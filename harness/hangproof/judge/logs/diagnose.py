@@ -37,7 +37,9 @@ def diagnose_log(log: JobLog, history: History) -> Finding:
     if found is None or not (found.culprits or found.certain):
         found = _from_stacks(facts, history, found) or found
     found = found or _no_culprit(facts) or _stopped(facts) or failures.died_unexplained(facts)
-    found = found or finding(Outcome.INCONCLUSIVE, Cause.MISSING_RECORD, logs.NoFailure(log.lines))
+    found = found or finding(
+        Outcome.INCONCLUSIVE, Cause.MISSING_RECORD, logs.NoFailure(log.lines, cite(*facts.all(logs.End)[:1]))
+    )
     return found.with_notes(*map(AboutLog, _notes(facts, found)))
 
 
@@ -60,7 +62,7 @@ def _from_stacks(facts: Facts, history: History, otherwise: Finding | None) -> F
     has_failed = any(not each.was_stopped for each in facts.all(Exit))
     if not stacks or (has_failed and not has_more):
         return None
-    if any(each.rank is None for each in stacks) and len(ranks_of(stacks)) < 2:
+    if 2 * sum(each.rank is None for each in stacks) >= len(stacks):
         return None if has_more else _from_unnamed_stacks(stacks, history)
     found = diagnose_stacks(history)
     latest = {each.rank: each for each in stacks if each.rank is not None}
@@ -77,9 +79,13 @@ def _from_unnamed_stacks(stacks: list[Stacks], history: History) -> Finding:
     shown = {each.threads[0]: each for each in reversed((*odd, *processes))}
     cited = cite(*sorted(shown.values(), key=lambda each: each not in odd))
     unnamed = finding(
-        found.outcome, found.cause or Cause.MISSING_RECORD, logs.OddStack(len(processes), len(odd), cited)
+        found.outcome,
+        found.cause or Cause.MISSING_RECORD,
+        logs.OddStack(len(processes), ranks_of(odd), len(odd), cited),
     )
-    return replace(unnamed, places=tuple(Place(NO_RANK, place.frame) for place in found.places))
+    owners = {n: each.rank for n, each in enumerate(processes) if each.rank is not None}
+    places = tuple(Place(owners.get(number, NO_RANK), frame) for number, frame in found.places)
+    return replace(unnamed, culprits=ranks_of(odd), places=places)
 
 
 def threads_of(stacks: Stacks) -> list[ThreadStack]:
@@ -96,7 +102,7 @@ def _no_culprit(facts: Facts) -> Finding | None:
     is_whole = all(rank in heard or facts.would_have_heard(rank) for rank in unseen)
     has_timed_out = bool(stuck) or any(each.wait.ending in ("timeout", "none") for each in waiting)
     outcome, cause = Outcome.HANG, Cause.STALLED_RANK if unseen else Cause.STALLED_COLLECTIVE
-    if waiting and waiting[0].wait.op == "init_process_group":
+    if waiting and waiting[0].wait.op in logs.STARTING:
         cause = Cause.RENDEZVOUS
     elif not is_whole or not has_timed_out:
         outcome, cause = Outcome.INCONCLUSIVE, Cause.MISSING_RECORD

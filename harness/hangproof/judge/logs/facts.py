@@ -81,18 +81,15 @@ class Facts:
         own = self.exit_of.get(rank)
         return self.is_whole and rank in self.log.covered and not (own and own.status in AFTER_AN_ERROR)
 
-    def size_of(self, waits: Sequence[Wait]) -> int:
-        """How many members the group of these waits has. If the log does not say, it has every rank."""
+    def size_of(self, waits: Sequence[Wait], is_smaller: bool = False) -> int:
+        """How many members the group of these waits has: all the ranks, unless it is known to be smaller."""
         if stated := max(wait.group_size for wait in waits):
             return stated
-        is_whole_job = all(wait.group_rank in (None, wait.rank) for wait in waits)
-        least = max(wait.group_rank or 0 for wait in waits) + 1
         size = self.log.world_size
-        return (
-            size
-            if is_whole_job
-            else next(n for n in range(max(least, 2), size + least + 1) if size % n == 0 or n > size)
-        )
+        if not is_smaller and all(wait.group_rank in (None, wait.rank) for wait in waits):
+            return size
+        least = max(wait.group_rank or 0 for wait in waits) + 1
+        return next((n for n in range(max(least, 2), size) if size % n == 0), size)
 
 
 def ranks_of(messages: Iterable[Message]) -> Ranks:

@@ -69,7 +69,14 @@ def died_first(facts: Facts) -> Finding | None:
     alike = [death for death in deaths if death.status == deaths[0].status]
     first = max(alike, key=lambda death: (bool(death.stack), death.rank is not None))
     cited = cite(*{death.quote: death for death in (first, *alike)}.values())[:3]
-    found = logs.Died(ranks_of(alike), first, True, (*cited, *cite_waits(in_sets(facts.log.waits))))
+    # A launcher may not say which rank it was. Then it is the only one that the others' errors leave.
+    is_the_rest = bool(facts.wait_of) and len(facts.unseen) == 1 and facts.would_have_heard(facts.unseen[0])
+    found = logs.Died(
+        ranks_of(alike) or (facts.unseen if is_the_rest else ()),
+        first,
+        True,
+        (*cited, *cite_waits(in_sets(facts.log.waits))),
+    )
     lines = lines_in(first.rank, first.stack)
     return finding(
         Outcome.CRASH, _cause_of(first), found, found.ranks, lines, is_observed=True, is_certain=True
@@ -109,16 +116,16 @@ def _cause_of(death: Exit) -> Cause:
 def _own_deaths(facts: Facts) -> list[Exit]:
     raised = {failure.rank for failure in facts.all(Failure) if failure.is_fatal}
     timeouts = [wait for wait in facts.first_waits if wait.ending == "timeout"]
-    others = [each for each in facts.all(Exit) if each.status in AFTER_AN_ERROR and each.rank is None][:1]
+    others = [each for each in facts.all(Exit) if each.status in AFTER_AN_ERROR][:1]
     return [
         each
         for each in facts.all(Exit)
         if not each.was_stopped
         and each.status not in AFTER_AN_ERROR
         and (each.rank is None or (each.rank not in facts.wait_of and each.rank not in raised))
-        # What is killed after a timeout, or after another task has failed, may be the scheduler's cleaning up.
-        and not any(earlier.quote.precedes(each.quote) for earlier in timeouts)
-        and not (each.pid == 0 and any(earlier.quote.precedes(each.quote) for earlier in others))
+        # torchrun, which gives a pid, says whom it stops. Slurm's cleaning up looks like any other kill.
+        and not ((not each.pid or not facts.is_whole) and any(t.quote.precedes(each.quote) for t in timeouts))
+        and not (not each.pid and any(earlier.quote.precedes(each.quote) for earlier in others))
     ]
 
 
