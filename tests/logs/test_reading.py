@@ -45,6 +45,7 @@ WRAPPED = {
     "a name": lambda line: f"bench.n1 [stderr] {line}",
     "colours": lambda line: f"\x1b[1;31m{line}\x1b[0m\x1b[K",
     "a progress bar": lambda line: f"\r 10%|█ | 1/10\r 20%|██ | 2/10\r{line}",
+    "zeros": lambda line: line + "\0" * 50 * ("Root" in line),
     "an indent": lambda line: f"    {line}",
     "a quotation": lambda line: f"> {line}",
 }

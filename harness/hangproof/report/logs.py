@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from hangproof import frameworks
 from hangproof.model import logs
-from hangproof.model.logs import Quote, Wait, Waiting
-from hangproof.model.wording import count_of, join_words, name_ranks, name_signal
+from hangproof.model.logs import Quote
+from hangproof.model.wording import count_of, name_ranks, name_signal
 from hangproof.report.document import Line, indented
+from hangproof.report.log_waits import meanwhile, name_call, name_sets, who
 from hangproof.report.phrases import Words, name_exception, shortened
 
 _NEXT_TIME = (
@@ -31,8 +30,6 @@ _GAPS = {
     "(under Ray, set RAY_DEDUP_LOGS=0)",
     "skimmed": "{place} has too many errors to read them all, and some after line {line} were passed over",
 }
-_VERBS = {"lost peer": "lost a peer in", "mismatch": "called", "error": "failed in"}
-_MOST_SETS = 3
 
 
 def describe(found: logs.Found) -> Words:
@@ -42,10 +39,10 @@ def describe(found: logs.Found) -> Words:
         case logs.DifferentCalls():
             return _different_calls(found)
         case logs.FailedFirst(ranks, raised, is_hidden, waiting):
-            summary = f"{_who(ranks)} raised {name_exception(raised)}"
+            summary = f"{who(ranks)} raised {name_exception(raised)}"
             if is_hidden:
                 fix = "fix the exception, or let it end the rank, or have all the ranks agree on skipping the step."
-                return Words(f"{summary}, which did not end it{_meanwhile(waiting)}", fix)
+                return Words(f"{summary}, which did not end it{meanwhile(waiting)}", fix)
             fix = "" if ranks else "to see whose a traceback is, give torchrun `--tee 3`, or srun `--label`."
             why = "The other ranks' errors only say that a peer went away or did not come." if waiting else ""
             return Words(summary, frameworks.fix_for(raised.stack) or fix, why)
@@ -84,27 +81,29 @@ def _never_arrived(found: logs.NeverArrived) -> Words:
     )
     if waiting and found.basis != "watchdog":
         how = "went away before" if found.basis == "gone" else "never reached"
-        summary = f"{late} {how} the {_name_call(waiting[0].wait)} that {_who(waiting[0].ranks)} waited in"
+        summary = f"{late} {how} the {name_call(waiting[0].wait)} that {who(waiting[0].ranks)} waited in"
         waiting = waiting[1:]
     fix = f"see what rank {found.late[0]} did last: it skipped that call, ended, or is stuck before it. "
     return Words(
-        summary + _meanwhile(waiting), f"{fix}To get its line next time: {_NEXT_TIME}", _BASES[found.basis]
+        summary + meanwhile(waiting), f"{fix}To get its line next time: {_NEXT_TIME}", _BASES[found.basis]
     )
 
 
 def _different_calls(found: logs.DifferentCalls) -> Words:
     first = found.waiting[0]
     if found.idle:
-        summary = f"{_who(first.ranks)} waited in {_name_call(first.wait)}, which {name_ranks(found.idle)} never made"
+        summary = (
+            f"{who(first.ranks)} waited in {name_call(first.wait)}, which {name_ranks(found.idle)} never made"
+        )
         why = "That is inferred: one rank with an extra call is likelier than all the others stuck at once."
         return Words(summary, "make that call on every rank, or on none.", why)
     if first.wait.ending == "mismatch" and not first.wait.op.isupper():
         return Words(
-            f"the ranks made calls that do not match: {_who(first.ranks)} received data that did not fit its call",
+            f"the ranks made calls that do not match: {who(first.ranks)} received data that did not fit its call",
             "run again with TORCH_DISTRIBUTED_DEBUG=DETAIL, or under `hangproof watch`, which compare the calls.",
             "The rank that noticed need not be the one that is wrong.",
         )
-    summary = _name_sets(found.waiting)
+    summary = name_sets(found.waiting)
     if first.wait.is_p2p:
         return Words(summary, "give each send a recv, and have one side receive first.")
     fix = "have every rank make the same calls, in the same order, with tensors of one size."
@@ -119,8 +118,10 @@ def _different_calls(found: logs.DifferentCalls) -> Words:
 
 def _died(found: logs.Died) -> Words:
     status, local_rank = found.exit.status, found.exit.local_rank
-    who = _who(found.ranks) if found.ranks or local_rank is None else f"local rank {local_rank} of some node"
-    summary = f"{who} died of {name_signal(-status)}" if status < 0 else f"{who} exited with status {status}"
+    name = who(found.ranks) if found.ranks or local_rank is None else f"local rank {local_rank} of some node"
+    summary = (
+        f"{name} died of {name_signal(-status)}" if status < 0 else f"{name} exited with status {status}"
+    )
     if not found.is_first:
         return Words(
             f"{summary}, and the log does not say why, nor whether it was the first to fail", _WHOLE_LOG
@@ -136,7 +137,7 @@ def _no_culprit(found: logs.NoCulprit) -> Words:
         [f"the watchdog of {name_ranks(found.stuck_watchdogs)} got stuck"] if found.stuck_watchdogs else []
     )
     summary = ", and ".join(
-        [*parts, _name_sets(found.waiting)] if found.waiting else parts or ["a watchdog got stuck"]
+        [*parts, name_sets(found.waiting)] if found.waiting else parts or ["a watchdog got stuck"]
     )
     if found.waiting and found.waiting[0].wait.op in logs.STARTING:
         fix = "start every rank, each with its own number, and the same world size, address and port."
@@ -159,33 +160,6 @@ def _no_culprit(found: logs.NoCulprit) -> Words:
     return Words(
         f"{summary}, and the log shows no rank that stands out", "collect more next time: " + _NEXT_TIME
     )
-
-
-def _who(ranks: logs.Ranks) -> str:
-    return name_ranks(ranks) if ranks else "a rank"
-
-
-def _meanwhile(waiting: Sequence[Waiting]) -> str:
-    return f"; {_name_sets(waiting)}" if waiting else ""
-
-
-def _name_sets(waiting: Sequence[Waiting]) -> str:
-    parts = [
-        f"{_who(ranks)} {_VERBS.get(wait.ending, 'waited in')} {_name_call(wait)}"
-        for ranks, wait in waiting[:_MOST_SETS]
-    ]
-    rest = [rank for each in waiting[_MOST_SETS:] for rank in each.ranks]
-    return join_words(parts + [f"{_who(tuple(rest))} in other calls"] * bool(waiting[_MOST_SETS:])).replace(
-        " in collective", " in a collective"
-    )
-
-
-def _name_call(wait: Wait) -> str:
-    """`ALLREDUCE 41 (1024 elements, group 3)`, in the log's own names, which can be searched for."""
-    size = count_of(int(wait.size), "element") if wait.size.isdecimal() else wait.size
-    group = f"group {wait.group.lstrip('#')}" if wait.group not in ("", logs.DEFAULT_GROUP) else ""
-    name = (wait.op or "collective") + ("" if wait.seq is None else f" {wait.seq}")
-    return name + (f" ({about})" if (about := ", ".join(filter(None, [size, group]))) else "")
 
 
 def describe_note(note: logs.Note) -> str:

@@ -139,4 +139,7 @@ def _op_of(stack: Stack) -> str:
         return in_c10d[0]
     if any(frame.function == "backward" for frame in below):
         return "backward"
-    return "DDP's forward" if below and below[-1].file.endswith("nn/parallel/distributed.py") else ""
+    in_ddp = [frame.function for frame in below if frame.file.endswith("nn/parallel/distributed.py")]
+    if in_ddp[:1] == ["__init__"]:
+        return "DDP's constructor"
+    return "DDP's forward" if in_ddp and below[-1].file.endswith("nn/parallel/distributed.py") else ""

@@ -18,7 +18,8 @@ STANDARD_INPUT = Path("-")
 MAX_BYTES = 4 << 30  # of all the files together
 MAX_FILES = 4096
 _CHUNK = 1 << 18
-_SAMPLE = 8000
+_SAMPLE, _HEADER = 8000, 128
+_CONTROL = re.compile(r"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _LOG_NAME = re.compile(r"\.(log|out|err)(\.\d+)?$|^std(err|out)|(rank|log|spy|stack).*\.txt$|spy.*\.json$")
 # torchrun's --log-dir holds RUN/attempt_N/LOCAL_RANK/stderr.log.
 _NESTED = ("*/std*.log", "*/*/std*.log", "*/*/*/std*.log")
@@ -91,7 +92,13 @@ def _opened(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
 
 
 def _check_text(path: Path, sample: str) -> None:
-    if "\0" in sample or sample.count("\N{REPLACEMENT CHARACTER}") * 3 > len(sample):
+    """A binary format has zeros in its header. Further on, a network file system may leave some in a log."""
+    has_controls = len(_CONTROL.findall(sample)) * 20 > len(sample)
+    if (
+        "\0" in sample[:_HEADER]
+        or has_controls
+        or sample.count("\N{REPLACEMENT CHARACTER}") * 3 > len(sample)
+    ):
         if path.suffix in _COMPRESSED:
             raise not_a_log(path, "it is compressed. Unpack it into `hangproof explain -`")
         raise not_a_log(path, "it is not text in UTF-8 or UTF-16")

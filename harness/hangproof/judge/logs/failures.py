@@ -53,9 +53,11 @@ def raised_and_stayed(facts: Facts) -> Finding | None:
 
 def behind_a_hang(facts: Facts, hang: Finding) -> Finding | None:
     """The exception that the only culprit printed just before the hang."""
-    for failure in reversed(facts.all(Failure) if len(hang.culprits) == 1 else []):
+    printed = facts.all(Failure) if len(hang.culprits) == 1 else []
+    for failure in reversed(printed):
         is_its = failure.rank == hang.culprits[0] and failure.lines_after <= _SOON
-        may_be_its = failure.rank is None and failure.lines_after <= _AT_ONCE
+        # One of many that say no rank is more likely routine, such as a retry's.
+        may_be_its = failure.rank is None and failure.lines_after <= _AT_ONCE and len(printed) == 1
         if (is_its or may_be_its) and not _follows(facts, failure, facts.first_waits):
             return _raised(facts, replace(failure, rank=hang.culprits[0]), hang.culprits, is_hidden=True)
     return None
