@@ -64,7 +64,7 @@ def attach(pids: Collection[int], inject: bool, out: Path | None) -> Result:
         dumps: list[Dumps] = []
         if inject:
             answers = injection.fetch(watched, stack_samples.unsafe_to_inject(snapshot, sources))
-            snapshot, dumps = _with_answers(snapshot, answers, folder)
+            snapshot, dumps = _with_answers(snapshot, answers, sources, folder)
         storing.write_metadata(folder, first)
         return _judge_and_store(snapshot, dumps, sources, folder)
     except OSError as error:
@@ -127,7 +127,7 @@ def _exited(job: Job) -> set[int]:
 
 
 def _with_answers(
-    snapshot: Snapshot, answers: Mapping[int, Answer], folder: RunFolder
+    snapshot: Snapshot, answers: Mapping[int, Answer], sources: SourceStore, folder: RunFolder
 ) -> tuple[Snapshot, list[Dumps]]:
     """Store the dumps, and take each rank's number from torch where all have given theirs."""
     numbers = {rank: answer.rank for rank, answer in answers.items() if answer.rank is not None}
@@ -143,14 +143,14 @@ def _with_answers(
     is_recording = any(answer.dumps and not answer.reason for answer in answers.values())
     for old, new in sorted(numbers.items(), key=lambda pair: pair[1]):
         answer = answers[old]
-        samples[new] = snapshot.ranks[old]._replace(rank=new, handling=answer.handling)
+        samples[new] = snapshot.ranks[old]._replace(rank=new, handling=answer.handling, groups=answer.groups)
         for backend, dump in answer.dumps.items():
             snapshots.write_dump(folder, backend, new, dump)
         if answer.reason and not (answer.reason == "recorder is off" and is_recording):
             lacking.setdefault((answer.reason, answer.error), []).append(new)
     snapshot, dumps = snapshot._replace(ranks=samples, is_injected=True), []
     try:
-        dumps = fetched_dumps.read(snapshots.dumps_in(folder), snapshot, {})
+        dumps = fetched_dumps.read(snapshots.dumps_in(folder), snapshot, {}, sources)
     except HangproofError as error:
         lacking["failed", str(error)] = list(samples)
     no_dumps = tuple(NotInjected(tuple(own), *why) for why, own in lacking.items())

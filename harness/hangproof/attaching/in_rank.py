@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import sys
+from collections.abc import Callable
 from typing import Any
 
 # From torch 2.16 the recorder keeps a buffer for each of these.
@@ -27,7 +28,7 @@ def _answer(path: str) -> None:
             dumps: dict[str, bytes] = {}
             try:
                 facts = _facts()
-                dumps = _dumps()
+                dumps = _without_lazy_imports(_dumps)
             except Exception as error:
                 facts["error"] = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
             facts["sizes"] = {backend: len(dump) for backend, dump in dumps.items()}
@@ -41,7 +42,33 @@ def _facts() -> dict[str, Any]:
     dist = sys.modules["torch.distributed"]
     if dist.is_initialized():
         facts.update(rank=dist.get_rank(), world_size=dist.get_world_size())
+        # gloo's dumps do not list the members of a group.
+        world = getattr(dist.distributed_c10d, "_world", None)
+        names, members = (dict(getattr(world, name, {})) for name in ("pg_names", "pg_group_ranks"))
+        facts["groups"] = {name: list(members[group]) for group, name in names.items() if group in members}
     return facts
+
+
+def _without_lazy_imports(function: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
+    """To write a dump's stacks, torch 2.13 asks for `torch._inductor`, and so imports it. That takes seconds.
+
+    Remove this when test_injecting_imports_nothing_in_the_rank passes without it on the oldest supported torch.
+    """
+    names, own_thread = vars(sys.modules["torch"]), _thread.get_ident()
+    original = names.get("__getattr__")
+    if original is None:
+        return function()
+
+    def for_other_threads(name: str) -> Any:
+        if _thread.get_ident() == own_thread:
+            raise AttributeError(name)
+        return original(name)
+
+    names["__getattr__"] = for_other_threads
+    try:
+        return function()
+    finally:
+        names["__getattr__"] = original
 
 
 def _dumps() -> dict[str, bytes]:

@@ -7,7 +7,7 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import MappingProxyType
@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 from hangproof.attaching.watching import Watched
 from hangproof.importers.py_spy import absolute
 from hangproof.importers.snapshots import has_entries
-from hangproof.model.attached import NoDumpReason, RankSample
+from hangproof.model.attached import NoDumpReason, Ranks, RankSample
 from hangproof.model.frames import frame_at, without_own_frames
 from hangproof.model.operations import Raised
 from hangproof.supervise.system_calls import blocked_in
 
 SECONDS = 5.0
 _START_SECONDS = 2.0  # for the injector's own Python
+_MOST_WAKEUPS = 10  # while it was watched. A watchdog has a few, of microseconds each
 _INJECTOR = Path(__file__).with_name("injector.py")
 _NO_HYPNO = "--inject needs hypno: pip install hypno, which on this Python needs a C compiler"
 
@@ -34,6 +35,7 @@ class Answer(NamedTuple):
     rank: int | None = None  # as torch has it
     world_size: int = 0
     handling: Raised | None = None
+    groups: tuple[tuple[str, Ranks], ...] = ()
 
 
 def fetch(watched: Watched, refused: Mapping[int, NoDumpReason]) -> dict[int, Answer]:
@@ -44,26 +46,22 @@ def fetch(watched: Watched, refused: Mapping[int, NoDumpReason]) -> dict[int, An
             return Answer(reason=refused[sample.rank])
         if importlib.util.find_spec("hypno") is None:
             return Answer(reason="failed", error=_NO_HYPNO)
-        thread_id = _thread_to_borrow(sample, watched.idle_threads[sample.rank])
+        thread_id = _thread_to_borrow(sample.pid, watched.idle_threads[sample.rank])
         return _ask(sample, thread_id) if thread_id else Answer(reason="not blocked")
 
     with ThreadPoolExecutor(len(watched.samples)) as pool:
         return dict(zip(watched.samples, pool.map(ask, watched.samples.values()), strict=True))
 
 
-def _thread_to_borrow(sample: RankSample, idle: Sequence[int]) -> int | None:
-    """One that sleeps in the kernel. The injector does not restore the vector registers of one that runs.
+def _thread_to_borrow(pid: int, wakeups: Mapping[int, int]) -> int | None:
+    """One that sleeps in the kernel: the injector does not restore the vector registers of one that runs.
 
-    The main thread comes last: it gets the process's signals, and one of those would cut the injection short.
+    Of those that sleep alike, the main thread comes last. It gets the process's signals, and one of those would
+    cut the injection short.
     """
-    waits = {thread_id: blocked_in(sample.pid, thread_id) for thread_id in idle}
-    asleep = [thread_id for thread_id in idle if "lock" in waits[thread_id]]
-    is_main_asleep = not sample.main.has_run and sample.main.blocked_in != "other"
-    return min(
-        asleep,
-        key=lambda thread_id: (thread_id == sample.pid, waits[thread_id] != "lock"),
-        default=sample.pid if is_main_asleep else None,
-    )
+    quiet = [key for key, count in wakeups.items() if count <= _MOST_WAKEUPS]
+    asleep = [key for key in quiet if blocked_in(pid, key) != "other"]
+    return min(asleep, key=lambda key: (wakeups[key], key == pid), default=None)
 
 
 def _ask(sample: RankSample, thread_id: int) -> Answer:
@@ -95,7 +93,8 @@ def _parse(output: bytes, cwd: str) -> Answer:
     for backend, size in facts["sizes"].items():
         dumps[re.sub(r"[^\w-]", "", backend)], rest = rest[:size], rest[size:]
     handling = _raised(facts["handling"], cwd) if facts.get("handling") else None
-    answer = Answer(dumps, None, "", facts.get("rank"), facts.get("world_size", 0), handling)
+    groups = tuple((name, tuple(map(int, ranks))) for name, ranks in facts.get("groups", {}).items())
+    answer = Answer(dumps, None, "", facts.get("rank"), facts.get("world_size", 0), handling, groups)
     if "error" in facts:
         return answer._replace(reason="failed", error=str(facts["error"]))
     if any(map(has_entries, dumps.values())) or answer.rank is None:

@@ -81,7 +81,11 @@ def _split(group: list[Candidate], pids: set[int]) -> list[list[Candidate]]:
 def _job(members: list[Candidate], candidates: Sequence[Candidate]) -> Job:
     given = _given(members, candidates)
     numbers = [number or 0 for number in given.numbers] if given else list(range(len(members)))
-    sizes = [size for size in given.sizes if size and size <= MAX_RANKS] if given else []
+    sizes = (
+        [size for size in given.sizes if size and size <= MAX_RANKS]
+        if given
+        else [_spawned_beside(members[0], candidates)]
+    )
     by_rank = dict(sorted(zip(numbers, members, strict=True), key=lambda pair: pair[0]))
     return Job(by_rank, max([*sizes, max(numbers) + 1]), not given, given.spawned if given else ())
 
@@ -103,8 +107,9 @@ def _numberings(members: Sequence[Candidate], candidates: Sequence[Candidate]) -
     indices = [ranks.spawn_index(each) for each in members]
     if known := [index for index in indices if index is not None]:
         # `mp.spawn` counts from 0 on each node. Only the script knows how many ranks come before.
-        launchers = (each for each in candidates if each.pid == members[0].parent)
-        started = min(max((_local(each, "nprocs") or 0 for each in launchers), default=0), MAX_RANKS)
+        started = _spawned_beside(members[0], candidates)
+        if indices.count(None) == 1 and len(unused := set(range(started)) - set(known)) == 1:
+            indices[indices.index(None)] = unused.pop()
         per_node = max(max(known) + 1, started)
         offsets = {
             a - b for a, b in zip(in_frames.numbers, indices, strict=True) if a is not None and b is not None
@@ -121,13 +126,19 @@ def _numberings(members: Sequence[Candidate], candidates: Sequence[Candidate]) -
     yield in_frames
 
 
+def _spawned_beside(rank: Candidate, candidates: Sequence[Candidate]) -> int:
+    """How many ranks its parent has started with `mp.spawn`; or 0."""
+    parents = (each for each in candidates if each.pid == rank.parent)
+    return min(max((_local(each, "nprocs") or 0 for each in parents), default=0), MAX_RANKS)
+
+
 def _from_local_ranks(members: Sequence[Candidate], numbers: list[int | None]) -> list[int | None]:
     """As Lightning does, whose first rank on a node is the parent of the others."""
     parents = {each.parent for each in members}
     local = [0 if each.pid in parents else number for each, number in zip(members, numbers, strict=True)]
     per_node = max((number for number in local if number is not None), default=0) + 1
-    nodes = [_number(each, "NODE_RANK", "GROUP_RANK") or 0 for each in members]
-    return [None if n is None else node * per_node + n for node, n in zip(nodes, local, strict=True)]
+    node = max(_number(each, "NODE_RANK", "GROUP_RANK") or 0 for each in members)
+    return [None if number is None else node * per_node + number for number in local]
 
 
 def _names(process: Candidate) -> dict[str, str]:

@@ -26,6 +26,7 @@ _LAUNCHES = re.compile(
 )
 _WAITS_FOR_A_CHILD = re.compile(r"/subprocess\.py:|/multiprocessing/(process|popen_fork)\.py:(join|wait)$")
 _IN_A_GROUP = re.compile(r"torch/distributed/(distributed_c10d|rendezvous)\.py:")
+_JOINS = re.compile(r"torch/multiprocessing/spawn\.py:join$")
 _SPAWNED = re.compile(r"torch/multiprocessing/spawn\.py:_wrap$")
 
 
@@ -37,7 +38,7 @@ def among(candidates: Sequence[Candidate]) -> list[Candidate]:
     ranks = in_a_group + [
         each
         for each in rest
-        if (spawn_index(each) is not None and pids.isdisjoint(each.ancestors))
+        if (_is_spawned(each, candidates) and pids.isdisjoint(each.ancestors))
         or _was_given_a_number(each, candidates)
         or any(_runs_beside(each, rank) for rank in in_a_group)
     ]
@@ -68,6 +69,17 @@ def own_frames(stack: Stack) -> Stack:
         if frame.function == "_bootstrap" and frame.file.endswith("multiprocessing/process.py")
     ]
     return stack[max(starts, default=0) :]
+
+
+def _is_spawned(process: Candidate, candidates: Sequence[Candidate]) -> bool:
+    """By `mp.spawn`. One that is exiting has left the frame with its number."""
+    is_started = (
+        own_frames(process.main.stack)[:1] and own_frames(process.main.stack)[0].function == "_bootstrap"
+    )
+    parents = (own_frames(each.main.stack) for each in candidates if each.pid == process.parent)
+    return spawn_index(process) is not None or (
+        bool(is_started) and any(_has_frame(_JOINS, each) for each in parents)
+    )
 
 
 def _is_a_launcher(process: Candidate) -> bool:

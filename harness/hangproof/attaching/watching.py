@@ -33,7 +33,9 @@ _CONSTANTS: dict[str, Value] = {"True": True, "False": False, "None": None}
 class Watched(NamedTuple):
     samples: dict[int, RankSample]  # by rank. One that has ended meanwhile is left out
     seconds: float
-    idle_threads: dict[int, list[int]]  # by rank: those that have slept on a lock throughout
+    idle_threads: dict[
+        int, dict[int, int]
+    ]  # by rank: how often each thread woke that used no CPU to speak of
 
 
 class _Reading(NamedTuple):
@@ -62,11 +64,11 @@ def watch(members: Mapping[int, Candidate], reader: StackReader) -> Watched:
         if processes.is_alive(pid):
             seen = [each[pid] for each in rounds if pid in each] or [[Thread(pid, ())]]
             samples[rank] = _rank_sample(rank, process, seen, before[pid], after[pid], of_children, seconds)
-            idle[rank] = [
-                thread_id
-                for thread_id, usage in after[pid].threads.items()
-                if usage == before[pid].threads.get(thread_id) and "lock" in blocked_in(pid, thread_id)
-            ]
+            used = {
+                key: after[pid].threads.get(key, Usage(1.0)).since(was)
+                for key, was in before[pid].threads.items()
+            }
+            idle[rank] = {key: int(usage.wakeups) for key, usage in used.items() if not usage.cpu}
     return Watched(samples, seconds, idle)
 
 

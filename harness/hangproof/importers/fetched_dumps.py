@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from hangproof.importers.flight_recorder import assembly, files
+from hangproof.importers.flight_recorder import assembly, backward_calls, files
 from hangproof.importers.flight_recorder.assembly import Dumps
 from hangproof.importers.flight_recorder.dump import Dump
 from hangproof.importers.py_spy import absolute
@@ -14,12 +14,13 @@ from hangproof.ledger import plain_files
 from hangproof.model.attached import RankSample, Snapshot
 from hangproof.model.frames import Frame, frame_at, user_frames
 from hangproof.model.history import CallSite, RankLog
+from hangproof.model.source import Sources
 
 _BYTES_TO_THE_FIRST_ENTRY = 1 << 20
 
 
 def read(
-    paths: Mapping[tuple[str, int], Path], snapshot: Snapshot, libraries: Mapping[str, str]
+    paths: Mapping[tuple[str, int], Path], snapshot: Snapshot, libraries: Mapping[str, str], sources: Sources
 ) -> list[Dumps]:
     """One history for each backend that has been used. `paths` are by backend and rank."""
     own = {key: path for key, path in paths.items() if key[1] in snapshot.ranks}
@@ -27,7 +28,7 @@ def read(
         key[0] for key, path in own.items() if has_entries(plain_files.read(path, _BYTES_TO_THE_FIRST_ENTRY))
     }
     return [
-        _assemble([path for key, path in own.items() if key[0] == backend], snapshot, libraries)
+        _assemble([path for key, path in own.items() if key[0] == backend], snapshot, libraries, sources)
         for backend in sorted(used)
     ]
 
@@ -38,10 +39,15 @@ def frames_in(dumps: Collection[Dumps]) -> set[Frame]:
     return {frame for site in sites.values() for frame in site.stack if frame.line}
 
 
-def _assemble(paths: list[Path], snapshot: Snapshot, libraries: Mapping[str, str]) -> Dumps:
+def _assemble(paths: list[Path], snapshot: Snapshot, libraries: Mapping[str, str], sources: Sources) -> Dumps:
     found = files.read(paths)
     for rank, dump in found.dumps.items():
         _relocate(dump, snapshot.ranks[rank].cwd, libraries)
+        groups = snapshot.ranks[rank].groups
+        dump.members |= {name: own for name, own in groups if all(0 <= n < snapshot.world_size for n in own)}
+    backward_calls.give_stacks(
+        found.dumps, {rank: sample.main.stack for rank, sample in snapshot.ranks.items()}, sources
+    )
     dumps = assembly.assemble(found._replace(world_size=max(found.world_size, snapshot.world_size)))
     for rank, sample in snapshot.ranks.items():
         _add_exception(dumps.history.ranks[rank], sample)

@@ -129,8 +129,9 @@ def _rank(stored: dict[str, Any]) -> RankSample:
         raise ValueError
     if threads[0].kind != "main":
         raise ValueError
+    groups = tuple((str(name), tuple(map(int, ranks))) for name, ranks in stored.get("groups", ()))
     handling = Raised(str(raised[0]), str(raised[1]), _stack(raised[2])) if raised else None
-    return _with_plain_fields(RankSample(0, threads, values=values, handling=handling), stored)
+    return _with_plain_fields(RankSample(0, threads, values=values, handling=handling, groups=groups), stored)
 
 
 def _thread(stored: dict[str, Any]) -> ThreadSample:

@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 
 from hangproof.judge import stack_states
-from hangproof.judge.stack_states import BACKWARD
 from hangproof.model.attached import Doing, RankSample, State, ThreadSample
 from hangproof.model.frames import Frame, Stack, last_user_index, user_frames
 from hangproof.model.history import RankLog, ThreadStack
@@ -21,6 +19,7 @@ LONG_SLEEP = 300.0  # seconds. No job that means to go on keeps its peers waitin
 # Shares of a core. An idle rank still uses a little, and a thread that polls uses more.
 _BUSY = 0.05
 _BUSY_BESIDE_A_WAIT = 0.2
+_NAP = 0.002  # seconds
 _LINES_OF_A_POLL = 3
 # A loop that does one of these gets somewhere as time passes.
 _MAKES_PROGRESS = re.compile(r"\b(time|monotonic|perf_counter|now)(_ns)?\(|\.(put|set|notify\w*)\(|\byield\b")
@@ -59,7 +58,7 @@ def _doing(sample: RankSample, seen: State, waits: Sequence[Stack], sources: Sou
         return Doing.WORKING
     if seen.doing == Doing.COLLECTIVE:
         return Doing.WORKING if _gets_on_in_a_call(sample, seen) else Doing.COLLECTIVE
-    if _is_asleep(main) and not (sample.has_gpu and seen.doing == Doing.DEVICE):
+    if _is_asleep(main) and not (sample.has_gpu and _naps(main) and not _polls(main, sources)):
         if _polls(main, sources) and not any(
             _is_in_the_same_loop(main.stack, wait, sources) for wait in waits
         ):
@@ -91,7 +90,7 @@ def _gets_on_in_a_call(sample: RankSample, seen: State) -> bool:
     if caller.has_moved:
         return True
     if sample.has_gpu:  # there, a backward pass runs its hooks on a thread of autograd's
-        return seen.op == BACKWARD and any(thread.has_moved and _is_native(thread) for thread in others)
+        return any(thread.has_moved and stack_states.is_native(thread.stack) for thread in others)
     if seen.op in FORMING_OPS:  # a store in a file is polled
         return caller.cpu > _BUSY_BESIDE_A_WAIT
     return caller.has_run or _has_native_work(sample)
@@ -132,10 +131,15 @@ def _is_asleep(thread: ThreadSample) -> bool:
     return thread.blocked_in == "sleep" or (thread.blocked_in == "timed lock" and is_own_wait)
 
 
+def _naps(thread: ThreadSample) -> bool:
+    """As a host does between two looks at its GPU."""
+    return thread.wakeups > 1 and (thread.wakes_in or 0.0) < _NAP
+
+
 def _polls(thread: ThreadSample, sources: Sources) -> bool:
     """Whether it is in a loop that only waits, or beats: for a file or a flag, or in a library's thread."""
     if not user_frames(thread.stack):
-        return bool(thread.stack)
+        return bool(thread.stack) and thread.kind != "main"
     found = _open_loop(thread.stack, sources)
     if found is None:
         return False
@@ -165,9 +169,3 @@ def _is_in_the_same_loop(stack: Stack, other: Stack, sources: Sources) -> bool:
     return found is not None and any(
         frame.file == found[0].file and found[1].holds(frame.line) for frame in other
     )
-
-
-def _is_native(thread: ThreadSample) -> bool:
-    """Whether C++ has started it, and not `threading`."""
-    start = takewhile(lambda frame: frame.library == "python", thread.stack)
-    return not any(frame.file.endswith("threading.py") for frame in start)

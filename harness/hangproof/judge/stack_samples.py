@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from hangproof.judge import stack_motion, stack_states, stacks_only
+from hangproof.judge import queued_calls, stack_motion, stack_states, stacks_only
 from hangproof.judge.places import places_of
-from hangproof.judge.stack_states import BACKWARD
+from hangproof.judge.stack_states import BACKWARD, DESTROY
 from hangproof.model import attached
 from hangproof.model.attached import Alike, Differs, Doing, NoDumpReason, Snapshot, State, Value
 from hangproof.model.causes import Cause, OnStacks
@@ -31,9 +32,11 @@ def history_of(snapshot: Snapshot, sources: Sources) -> History:
 
 
 def states_of(snapshot: Snapshot, sources: Sources) -> dict[int, State]:
-    return stack_motion.states_of(snapshot.ranks, sources) | dict.fromkeys(
-        snapshot.exited, State(Doing.EXITED)
-    )
+    states = stack_motion.states_of(snapshot.ranks, sources)
+    for rank, state in states.items():
+        if snapshot.ranks[rank].has_gpu and (state.doing == Doing.DEVICE or state.op in ("barrier", DESTROY)):
+            states[rank] = state._replace(queued=queued_calls.for_some_ranks(state.stack, sources))
+    return states | dict.fromkeys(snapshot.exited, State(Doing.EXITED))
 
 
 def diagnose_samples(history: History, snapshot: Snapshot) -> Finding:
@@ -47,7 +50,8 @@ def diagnose_samples(history: History, snapshot: Snapshot) -> Finding:
     # Ranks in different calls may all be waiting for one that works on another node.
     if history.absent and found.outcome == Outcome.HANG and not found.culprits:
         return stacks_only.cannot_tell(sets)
-    return found
+    # The order in which ranks started gives their numbers only if all are there.
+    return replace(found, culprits=()) if snapshot.is_numbered_by_start and history.absent else found
 
 
 def unsafe_to_inject(snapshot: Snapshot, sources: Sources) -> dict[int, NoDumpReason]:
@@ -115,6 +119,8 @@ def _may_only_be_slow(history: History, snapshot: Snapshot, sets: list[Alike]) -
     if doings & {*stacks_only.HELD} or not any(sample.has_gpu for sample in snapshot.ranks.values()):
         return False
     # A host waits in the same way for a long kernel, and for a collective that cannot finish.
+    if any(each.state.queued for each in sets):
+        return False
     if len(sets) == 1:
         op = sets[0].state.op
         return not history.absent and op not in P2P_OPS and op != "init_process_group"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from hangproof import frameworks
 from hangproof.model.attached import Alike, Doing, State
-from hangproof.model.frames import Stack, last_user_index
+from hangproof.model.frames import Frame, Stack, last_user_index
 from hangproof.model.history import RankLog
 from hangproof.model.operations import FORMING_OPS, is_named_like_a_collective
 from hangproof.model.source import Sources
@@ -15,16 +15,13 @@ from hangproof.model.source import Sources
 BACKWARD, WAIT, DESTROY = "backward", "wait", "destroy_process_group"
 # Each pattern is searched for in a frame's `file:function`.
 _BACKWARD = re.compile(r"autograd/(graph\.py:_engine_run_backward|__init__\.py:backward)$")
-_COMMUNICATES = re.compile(
-    r"torch/(distributed/(?!elastic/|checkpoint/filesystem)|nn/parallel/distributed\.py|futures/)"
-)
-_DISPATCHES = re.compile(r"torch/(_ops|_compile|_tensor|overrides)\.py|torch/_dynamo/")
+_COMMUNICATES = re.compile(r"torch/(distributed/(?!elastic/)|nn/parallel/distributed\.py|futures/)")
 _SYNCHRONIZES = re.compile(r"torch/(cuda|xpu|accelerator)/.*:synchronize$")
 _EXITS = re.compile(r"threading\.py:_shutdown$|multiprocessing/util\.py:_exit_function$")
 # The standard library's files in which a thread waits for its own host, and torch's.
 _WAITS_ON_THE_HOST = re.compile(
     r"(^|/)(threading|queue|selectors|subprocess|socket|ssl|pdb|cmd)\.py:|multiprocessing/(?!spawn|process)"
-    r"|torch/utils/data/|torch/serialization\.py"
+    r"|torch/utils/data/|torch/serialization\.py|checkpoint/filesystem\.py"
 )
 # Methods that are written in C leave no frame, so only the line itself shows a call to one.
 _WAITS_FOR_WORK = re.compile(r"^[^#]*\.wait\(\s*(\)|timeout|[\w.]*timedelta)")
@@ -39,7 +36,16 @@ def state_of(log: RankLog, sources: Sources) -> State:
     if main.doing in (Doing.BLOCKED, Doing.EXITING) and _waits_for_a_thread(main.stack):
         others = (state_at(entry.stack, sources) for entry in log.stacks if entry.thread == "thread")
         return next((other for other in others if other.doing == Doing.COLLECTIVE), main)
+    if main.op == BACKWARD:  # on a GPU, its hooks run on a thread of autograd's
+        hooks = (entry.stack for entry in log.stacks if entry.thread == "thread" and is_native(entry.stack))
+        if hook := next(filter(_communicating_frame, hooks), None):
+            return state_at(main.stack + hook, sources)
     return main
+
+
+def is_native(stack: Stack) -> bool:
+    """Whether C++ has started the thread, and not `threading`."""
+    return not any(frame.file.endswith("threading.py") for frame in stack[:1])
 
 
 def state_at(stack: Stack, sources: Sources) -> State:
@@ -57,8 +63,7 @@ def state_at(stack: Stack, sources: Sources) -> State:
         return State(Doing.DEVICE, stack)
     if _WAITS_ON_THE_HOST.search(below[-1]):
         return State(Doing.BLOCKED, stack)
-    innermost = next((place for place in reversed(below) if not _DISPATCHES.search(place)), "")
-    return State(Doing.COLLECTIVE if _COMMUNICATES.search(innermost) else Doing.UNKNOWN, stack)
+    return State(Doing.COLLECTIVE if _communicating_frame(stack) else Doing.UNKNOWN, stack)
 
 
 def in_sets(states: Mapping[int, State]) -> list[Alike]:
@@ -72,7 +77,19 @@ def in_sets(states: Mapping[int, State]) -> list[Alike]:
 def _place(state: State) -> object:
     """The user's lines, and the framework's call below them. One rank may have been started by another."""
     lines = tuple(frame.identity for frame in state.stack if not frame.library)
-    return lines, frameworks.hidden_call(state.stack)
+    inside = None if state.op else _communicating_frame(state.stack)
+    return lines, frameworks.hidden_call(state.stack), inside and inside.identity
+
+
+def _communicating_frame(stack: Stack) -> Frame | None:
+    """The innermost that is there to communicate. A module that such a frame calls, as DDP does, only computes."""
+    for frame in reversed(stack[last_user_index(stack) + 1 :]):
+        if frame.file.endswith("torch/nn/modules/module.py"):
+            break
+        is_named_so = frame.library not in ("torch", "python") and is_named_like_a_collective(frame.function)
+        if is_named_so or _COMMUNICATES.search(frame.file) or frameworks.hidden_call((frame,)):
+            return frame
+    return None
 
 
 def _distributed_function(stack: Stack) -> str:

@@ -37,7 +37,8 @@ def diagnose_both(
     if found.outcome == Outcome.DESYNC:  # the calls went through, with wrong numbers
         if is_held_up:
             return by_stacks.with_notes(notes.AlsoFound(found.evidence))
-        return replace(found, outcome=Outcome.HANG) if by_stacks.outcome == Outcome.HANG else found
+        is_stuck = by_stacks.outcome == Outcome.HANG or any(history.open_waits())
+        return replace(found, outcome=Outcome.HANG) if is_stuck else found
     if matching.mismatches(history):
         return found
     if is_held_up or history.absent or found.outcome != Outcome.HANG:

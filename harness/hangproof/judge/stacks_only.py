@@ -130,9 +130,12 @@ def _together(history: History, everyone: Alike, outcome: Outcome) -> Finding:
     if _all_send_or_receive(history, everyone):
         cause, culprits = Cause.UNMATCHED_MESSAGE, everyone.ranks
     elif op == "init_process_group":
-        cause = Cause.RENDEZVOUS
-    evidence = OnStacks(cause, attached.Together((everyone,), unseen), is_observed=True)
-    return Finding(outcome, evidence, False, culprits, places_of(lines_of([everyone])))
+        cause, culprits = Cause.RENDEZVOUS, everyone.ranks if outcome == Outcome.HANG else ()
+    queued = everyone.state.queued
+    evidence = OnStacks(cause, attached.Together((everyone,), unseen), is_observed=not queued)
+    return Finding(
+        outcome, evidence, False, culprits, places_of([(everyone.ranks[0], queued), *lines_of([everyone])])
+    )
 
 
 def _apart(history: History, sets: list[Alike]) -> Finding:
@@ -155,7 +158,8 @@ def _apart(history: History, sets: list[Alike]) -> Finding:
     ordered = sorted(sets, key=lambda each: (each is not odd, *_likeliest_first(each, conditions[each])))
     condition = conditions[odd] if odd else None
     evidence = OnStacks(cause, attached.Apart(tuple(ordered), condition), is_observed=False)
-    places = places_of(lines_of(ordered))
+    queued = [] if odd else [(each.ranks[0], each.state.queued) for each in ordered]
+    places = places_of(queued + lines_of(ordered))
     return Finding(Outcome.HANG, evidence, False, odd.ranks if odd else (), places)
 
 
@@ -168,7 +172,7 @@ def _likeliest_first(these: Alike, condition: Frame | None) -> tuple[bool, bool,
 def _condition_on_the_rank(history: History, these: Alike, sets: Sequence[Alike]) -> Frame | None:
     """One that these ranks are under, and none of the others."""
     stack, sources = these.state.stack, history.sources
-    if these.state.doing != Doing.COLLECTIVE or these.state.op == DESTROY:
+    if (these.state.doing != Doing.COLLECTIVE and not these.state.queued) or these.state.op == DESTROY:
         return None
     others = [each.state.stack for each in sets if each is not these]
     passed = {frame for other in others for frame in _rank_conditions(history, other)}

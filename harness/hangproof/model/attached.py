@@ -55,6 +55,7 @@ class RankSample(NamedTuple):
     is_stopped: bool = False  # by a signal or a debugger
     values: tuple[Local, ...] = ()
     handling: Raised | None = None  # in flight on the main thread. Only `--inject` sees it
+    groups: tuple[tuple[str, Ranks], ...] = ()  # each with its members. Only `--inject` sees these too
     pid: int = 0
     host: str = ""
     cwd: str = ""
@@ -102,6 +103,9 @@ class State(NamedTuple):
     doing: Doing
     stack: Stack = ()
     op: str = ""  # the function of torch.distributed that it is in, or "backward" or "wait", if that is known
+    queued: Frame | None = (
+        None  # a collective before its line that only some ranks make. Its GPU may be in that
+    )
 
 
 class Alike(NamedTuple):

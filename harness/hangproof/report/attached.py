@@ -69,7 +69,7 @@ def describe(found: attached.Found) -> Words:
             if unseen:
                 fix = f"take the stacks of {name_ranks(unseen)} too: the others may be waiting for that."
                 return Words(f"{doing}, and there is no stack of {name_ranks(unseen)}", fix)
-            return _together(doing, sets[0].state.op)
+            return _together(doing, sets[0].state)
         case attached.CannotTell(sets):
             if not sets:
                 return Words("there is no stack of any rank")
@@ -140,7 +140,13 @@ def _apart(doing: str, sets: Sequence[Alike], condition: int | None) -> Words:
     return Words(doing, fix, _SPINNING if any(each.state.doing == Doing.DEVICE for each in sets) else "")
 
 
-def _together(doing: str, op: str) -> Words:
+def _together(doing: str, state: State) -> Words:
+    op = state.op
+    if state.queued:
+        why = f"The collective on line {state.queued.line} depends on the rank, and the GPUs may still be in it."
+        return Words(
+            doing, f"have every rank make that call, in the same order. {_LOOK_AGAIN}", f"{why} {_SPINNING}"
+        )
     if op in P2P_OPS:
         other = "receives" if op == "send" else "sends"
         return Words(f"{doing}, and none {other}", "have one side receive first, or use isend and irecv.")

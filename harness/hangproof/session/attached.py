@@ -53,7 +53,7 @@ def explain(paths: Sequence[Path], out: Path | None) -> Result | None:
         notes.append(AboutAttach(attached.TakenApart(apart)))
     snapshot, dumps = snapshots.merged(looks), []
     try:
-        dumps = fetched_dumps.read(dump_files, snapshot, libraries)
+        dumps = fetched_dumps.read(dump_files, snapshot, libraries, sources)
     except (HangproofError, OSError) as error:
         notes.append(Unreadable(str(error)))
     history, finding = judge(snapshot, dumps, sources)

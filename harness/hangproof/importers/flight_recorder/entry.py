@@ -45,7 +45,7 @@ _DTYPES = {
 }
 _NAME = re.compile(r"([\w.-]+):(\w+)(?: (\d{1,9})(?:->|<-)(\d{1,9}))?")
 _TORCH_ANYWHERE = re.compile(r"/torch/((distributed|nn|autograd|utils|multiprocessing|_\w+)/|_\w+\.py$)")
-_STARTERS = ("python", "generated", "torch", "hangproof")
+STARTERS = ("python", "generated", "torch", "hangproof")
 # These keep a record of their own. From torch 2.16 a hook records the others, such as nccl2 and gloo.
 _SELF_RECORDING = ("nccl", "ncclx", "rccl", "rcclx", "xccl")
 _PLACE = operator.itemgetter("filename", "line", "name")
@@ -68,6 +68,7 @@ class Kind(NamedTuple):
     timeout: float
     site: CallSite
     thread: int = 0  # 1 for any that `threading` has started
+    is_in_backward: bool = False  # it was made on a thread of autograd's
 
 
 class Entry(NamedTuple):
@@ -109,7 +110,8 @@ class EntryParser:
         group, description = entry["process_group"]
         creation, timeout = as_number(entry["pg_id"]), as_number(entry.get("timeout_ms", 0))
         places = tuple(map(_PLACE, as_list(entry.get("frames") or [])[:_MOST_FRAMES]))
-        key = (name, group, description, creation, dtype, elements, timeout, places)
+        is_in_backward = as_text(entry.get("thread_name") or "").startswith("pt_autograd")
+        key = (name, group, description, creation, dtype, elements, timeout, places, is_in_backward)
         if kind := self._kinds.get(key):
             return kind
         kind = self._kinds[key] = Kind(
@@ -126,6 +128,7 @@ class EntryParser:
             timeout / 1e3,
             self._site(places, f"{op} of {elements} {dtype}"),
             int(any(function == "_bootstrap_inner" for _, _, function in places[-2:])),
+            is_in_backward,
         )
         return kind
 
@@ -134,7 +137,7 @@ class EntryParser:
         if site := self._sites.get(places or signature):
             return site
         stack = [_frame(*frame) for frame in reversed(places)]
-        start = next((i for i, frame in enumerate(stack) if frame.library not in _STARTERS), 0)
+        start = next((i for i, frame in enumerate(stack) if frame.library not in STARTERS), 0)
         kept = tuple(frame for frame in stack[start:] if frame.library != "hangproof")
         site = self._sites[places or signature] = CallSite(kept or (Frame("", 0, signature, "torch"),))
         return site
