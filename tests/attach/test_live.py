@@ -134,3 +134,49 @@ def test_a_process_that_is_no_job(warm_command):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         assert "there is no rank" in warm_command("attach", other.pid).stderr
     assert f"there is no process {other.pid}" in warm_command("attach", other.pid).stderr
+
+
+@pytest.mark.exhaustive
+def test_a_message_that_was_dropped_keeps_gloo_spinning_and_is_a_hang(live_job, tmp_path):
+    body = """
+    if rank == 0:
+        dist.isend(torch.ones(256, 256), 1)
+    dist.all_reduce(x)
+    ready()
+    if rank == 1:
+        dist.recv(torch.ones(256, 256), 0)
+    dist.barrier()
+    """
+    report = attach(*live_job(body), cwd=tmp_path)
+    assert (report["outcome"], report["cause"]) == ("hang", "unmatched-message")
+
+
+@pytest.mark.exhaustive
+def test_a_skipped_module_whose_gather_pairs_with_the_next(live_job, tmp_path):
+    body = """
+    from torch.distributed.fsdp import fully_shard
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = torch.nn.Linear(4, 4)
+            self.layers = torch.nn.ModuleList(fully_shard(torch.nn.Linear(4, 4), mesh=mesh) for _ in range(3))
+
+        def forward(self, x, skipped):
+            x = self.stem(x)
+            for number, layer in enumerate(self.layers):
+                if number != skipped:
+                    x = x + layer(x)  # here
+            return x
+
+    model = fully_shard(Model(), mesh=mesh)
+    for step in range(3):
+        loss = model(x, 1 if (rank, step) == (1, 2) else None).sum()
+        if (rank, step) == (1, 2) or (rank, step) == (0, 1):
+            ready()
+        loss.backward()
+    """
+    report = attach("--inject", *live_job(body), cwd=tmp_path)
+    assert report["culprit_ranks"] == [1], report["report"]
+    assert first_line(report) == ("job.py", marked_lines(tmp_path / "job.py"))

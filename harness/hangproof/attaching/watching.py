@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from hangproof.attaching import ranks, sleeps
-from hangproof.attaching.candidates import Candidate
+from hangproof.attaching.candidates import GLOO_LOOP, Candidate, thread_names
 from hangproof.attaching.reader import StackReader
 from hangproof.importers.py_spy import Thread
 from hangproof.launch import processes
@@ -98,6 +98,10 @@ def _rank_sample(
         main = main._replace(id=child, stack=main.stack if user_frames(ranks.own_frames(main.stack)) else ())
         since = usage.since(before.children.get(child, Usage()))
         threads.append(_thread_sample(child, "child", [main], since, seconds))
+    # gloo's loop also spins in a hang, over a message that nobody receives.
+    for key in (key for key, name in thread_names(pid).items() if name == GLOO_LOOP and key in used):
+        if used[key].written <= _DATA_PER_SECOND * seconds:
+            del used[key]
     # Children that came and went in between.
     if cpu := after.whole.children_cpu - before.whole.children_cpu:
         threads.append(ThreadSample((), "child", cpu=cpu / seconds))

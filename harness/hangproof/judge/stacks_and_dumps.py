@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from hangproof import frameworks
 from hangproof.judge import flight_recorder
-from hangproof.judge.blame import divergence
+from hangproof.judge.blame import alignment, control_flow, divergence
 from hangproof.judge.blame.finding import finding_of
 from hangproof.judge.dump_waits import Progress, Waits
 from hangproof.judge.proofs import matching
@@ -20,6 +21,7 @@ from hangproof.model import attached, causes, notes
 from hangproof.model.attached import Doing, State
 from hangproof.model.findings import Finding
 from hangproof.model.history import History
+from hangproof.model.operations import FORMING_OPS, P2P_OPS
 from hangproof.model.verdict import Outcome
 
 # The ranks stood still while they were dumped.
@@ -32,6 +34,7 @@ def diagnose_both(
     """None if these dumps add nothing to what the stacks show."""
     found = flight_recorder.diagnose_dumps(history, progress)
     found = replace(found, notes=tuple(note for note in found.notes if note not in _OF_MOVING_RANKS))
+    found = _from_unlike_modules(history, found) or found
     evidence = by_stacks.evidence
     is_held_up = isinstance(evidence, causes.OnStacks) and isinstance(evidence.found, attached.HeldUp)
     if found.outcome == Outcome.DESYNC:  # the calls went through, with wrong numbers
@@ -48,13 +51,32 @@ def diagnose_both(
     idle = {rank for pending in waits.pending for rank in pending.lacking} - waits.queues.keys()
     if any(states[rank].doing in (Doing.DEVICE, Doing.UNKNOWN) for rank in idle):
         return None  # it waits for no collective, so it computes, and may yet come
+    if any(states[rank].op in (*FORMING_OPS, *P2P_OPS) for rank in idle):
+        return None  # it waits in a call that this recorder does not hold
     match found.evidence:
         case causes.NeverReached(late, waiters) if idle.issuperset(late):
             if all(states[rank].doing in LEFT or states[rank].op == DESTROY for rank in late):
                 traced = divergence.trace(history, waiters.call, late[0], dict.fromkeys(late))
                 return finding_of(*traced, Outcome.HANG, certain=False)
-            return None  # it is in a call that this recorder does not hold
+            return None  # it waits in a call of another backend, or for its group to connect
         case causes.DumpsAgreeOnWait():
             return None  # as they do behind a long kernel
         case _:
             return found
+
+
+def _from_unlike_modules(history: History, found: Finding) -> Finding | None:
+    """Sharded modules of one size pair silently, and a dump does not name them. But their stacks may differ.
+
+    So where the ranks stopped in FSDP, they parted at the first of its calls that they made from different places.
+    """
+    diverged = found.evidence
+    if not isinstance(diverged, causes.Diverged) or not frameworks.needs_same_label(diverged.call.site.stack):
+        return None
+    call, peer = diverged.call, diverged.others[0]
+    for one, other in zip(*alignment.sequences(history, call.group, (call.rank, peer)), strict=False):
+        stacks = one.site.stack, other.site.stack
+        is_unlike = one.site.identity != other.site.identity and all(map(frameworks.needs_same_label, stacks))
+        if one.seq < call.seq and is_unlike and not control_flow.are_alternatives(history.sources, *stacks):
+            return finding_of(*divergence.trace(history, one, peer, {}), found.outcome, found.certain)
+    return None
