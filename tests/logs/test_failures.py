@@ -29,6 +29,7 @@ FOLLOWING = [
     "RuntimeError: Connection reset by peer",
     "RuntimeError: Application timeout caused pair closure",
     "RuntimeError: Operation timed out!",
+    "RuntimeError: ProcessGroupWrapper: Monitored Barrier encountered error running collective",
     "RuntimeError: DDP expects same model across all ranks, but Rank 0 has 10 params, while rank 1 has 0",
 ]
 
@@ -130,6 +131,15 @@ def test_tracebacks_without_ranks_give_the_line_and_no_rank(tmp_path):
     assert answer(explain(tmp_path, lines)) == ("crash", "exception", [], 20)
 
 
+@pytest.mark.parametrize(
+    ("message", "culprits"), [("Tensors must be contiguous", [1]), ("words of a later release", [])]
+)
+def test_a_collective_s_error_is_the_rank_s_own_only_if_it_is_about_the_arguments(
+    tmp_path, message, culprits
+):
+    assert explain(tmp_path, waited(1, f"RuntimeError: {message}")).culprit_ranks == culprits
+
+
 def test_ranks_that_fail_alike_are_all_named(tmp_path):
     lines = [*traceback(OOM, 2), *traceback(OOM, 0), *traceback("OSError: no such file", 1, line=7)]
     assert explain(tmp_path, lines).culprit_ranks == [0, 2]
@@ -164,6 +174,11 @@ def test_a_caught_exception_is_tied_only_to_the_hang_right_after_it(tmp_path):
             *STEPS,
         ],
         [*traceback("OSError: retrying"), *STEPS, "done"],
+        [
+            "Traceback (most recent call last):",
+            '  File "/lib/python3.11/threading.py", line 9, in _bootstrap',
+            KEY,
+        ],
         [*STEPS, "Exception ignored in: <function _MultiProcessingDataLoaderIter.__del__>", *traceback(KEY)],
         [
             *STEPS,
@@ -173,6 +188,18 @@ def test_a_caught_exception_is_tied_only_to_the_hang_right_after_it(tmp_path):
 )
 def test_a_job_that_went_on_is_not_called_broken(tmp_path, lines):
     assert answer(explain(tmp_path, lines)) == ("inconclusive", "missing-record", [], None)
+
+
+def test_a_tagged_traceback_that_the_job_outlived_is_no_cause(tmp_path):
+    hang = [*timeouts([0, 1]), *torchrun([-6, -15, -15])]
+    assert explain(tmp_path, [*traceback(OOM, 1), *STEPS * 3]).outcome == "inconclusive"
+    assert explain(tmp_path, [*traceback(OOM, 1), *STEPS * 3, *hang]).culprit_ranks == [2]
+    dying = ["[rank1]: Try a smaller batch.", "n0:7:9 [1] NCCL INFO Abort START", "wandb: Synced 5 files"] * 5
+    assert answer(explain(tmp_path, [*traceback(OOM, 1), *sorted(dying), *hang]))[:3] == (
+        "crash",
+        "exception",
+        [1],
+    )
 
 
 def test_an_error_after_a_rank_s_own_timeout_is_no_cause(tmp_path):
@@ -289,3 +316,20 @@ def test_agents_that_never_met(tmp_path):
     frame = f'  File "{TORCH}/distributed/launcher/api.py", line 9, in launch_agent'
     agent = ["Traceback (most recent call last):", frame, "rendezvous.api.RendezvousTimeoutError"]
     assert answer(explain(tmp_path, agent)) == ("hang", "rendezvous", [], None)
+
+
+@pytest.mark.parametrize(
+    ("lines", "culprits"),
+    [
+        ([f"[rank0]: {CLOSED}", f"[rank1]: {KEY}"], [1]),
+        (["[rank1]: Traceback (most recent call last):", "[rank1]:   ...", f"[rank1]: {OOM}"], [1]),
+        (["    work.wait()", CLOSED], []),
+        (
+            ["what(): NCCL error: remote process exited"],
+            [],
+        ),
+    ],
+)
+def test_an_error_whose_traceback_was_cut_away_is_still_read(tmp_path, lines, culprits):
+    verdict = explain(tmp_path, lines)
+    assert (verdict.culprit_ranks, "In the log:" in verdict.report) == (culprits, True)

@@ -52,7 +52,10 @@ def test_the_minority_made_another_call(tmp_path, release):
     ],
 )
 def test_sizes_count_only_where_they_must_be_equal(tmp_path, op, sizes, cause, culprits):
-    lines = [line for rank, size in enumerate(sizes) for line in timeout(rank, op=op, size=size)]
+    lines = [
+        "world_size=4",
+        *(line for rank, size in enumerate(sizes) for line in timeout(rank, op=op, size=size)),
+    ]
     assert answer(explain(tmp_path, lines)) == ("hang", cause, culprits, None)
 
 
@@ -63,6 +66,7 @@ def test_a_few_ranks_of_many_do_not_show_which_call_is_odd(tmp_path):
 
 def test_calls_behind_the_stuck_one_time_out_too(tmp_path):
     lines = [
+        "world_size=3",
         *timeout(0, "2.1", seq=43, op="BROADCAST"),
         *timeouts(range(3), "2.1"),
         *timeout(1, "2.1", seq=42),
@@ -76,9 +80,11 @@ def test_counters_name_late_ranks_even_in_part_of_a_log(tmp_path):
     assert (verdict.culprit_ranks, verdict.blame) == ([10, 11], "observed")
 
 
-def test_one_rank_that_waits_while_all_the_others_are_idle_made_an_extra_call(tmp_path):
+def test_one_rank_that_waits_while_all_the_others_are_idle_may_be_right_or_wrong(tmp_path):
     idle = [line for rank in (1, 2, 3) for line in dump_signal(rank, 40, 40, sender=0)]
-    assert answer(explain(tmp_path, [*timeout(0), *idle])) == ("hang", "extra-collective", [0], None)
+    verdict = explain(tmp_path, [*timeout(0), *idle])
+    assert answer(verdict) == ("hang", "stalled-rank", [], None)
+    assert "rank 0 waited in ALLREDUCE 41 (1024 elements), which ranks 1-3 never made" in verdict.summary
 
 
 def test_a_rank_that_finished_the_call_did_arrive(tmp_path):
@@ -142,7 +148,10 @@ def test_a_rank_that_is_alone_on_another_group_made_another_call(tmp_path):
     ],
 )
 def test_the_ends_of_a_message_differ_by_design(tmp_path, ops, cause, culprits):
-    lines = [line for rank, op in enumerate(ops) for line in timeout(rank, op=op)]
+    lines = [
+        f"world_size={len(ops)}",
+        *(line for rank, op in enumerate(ops) for line in timeout(rank, op=op)),
+    ]
     assert answer(explain(tmp_path, lines)) == ("hang", cause, culprits, None)
 
 

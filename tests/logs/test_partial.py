@@ -25,6 +25,8 @@ PARTIAL = {
     "folded by syslog": [*ALL[:8], "last message repeated 2 times", *ENDED],
     "node 0 of 2": ["world_size=8", *ALL],
     "node 0 of 2, with one rank silent": ["world_size=8", *ALL[:8], *ENDED],
+    "node 0, by the count of nodes": ["torchrun --nnodes=2 train.py", *ALL[:8], *ENDED],
+    "node 0, by a rank's greeting": ["rank 0 of 8 is up", *ALL[:8], *ENDED],
     "node 1 of 2": [*STEPS, *timeouts(range(4, 8)), *torchrun([-6, -15, -15, -15], first=4)],
     "node 0 of 2, with a rank each": ["world_size=2", *timeout(0), *torchrun([-6])],
     "node 1 of 2, with a rank each": [*STEPS, *timeout(1), *torchrun([-6], first=1)],

@@ -22,7 +22,7 @@ def meanwhile(waiting: Sequence[Waiting]) -> str:
 
 def name_sets(waiting: Sequence[Waiting]) -> str:
     parts = [
-        f"{who(ranks)} {_VERBS.get(wait.ending, 'waited in')} {'' if wait.op else 'a '}{name_call(wait)}"
+        f"{who(ranks)} {_VERBS.get(wait.ending, 'waited in')} {'' if wait.op or wait.seq else 'a '}{name_call(wait)}"
         for ranks, wait in waiting[:_MOST_SETS]
     ]
     rest = [rank for each in waiting[_MOST_SETS:] for rank in each.ranks]

@@ -95,15 +95,20 @@ def _different_calls(found: logs.DifferentCalls) -> Words:
         summary = (
             f"{who(first.ranks)} waited in {name_call(first.wait)}, which {name_ranks(found.idle)} never made"
         )
-        why = "That is inferred: one rank with an extra call is likelier than all the others stuck at once."
-        return Words(summary, "make that call on every rank, or on none.", why)
+        fix = f"look for a call that only {who(first.ranks)} can reach, or a loop that runs longer there. "
+        why = (
+            "That is an extra call, as a rule. But the others may all be stuck before it, so none is blamed."
+        )
+        return Words(summary, f"{fix}To get the line next time: {_NEXT_TIME}", why)
     if first.wait.ending == "mismatch" and not first.wait.op.isupper():
         return Words(
             f"the ranks made calls that do not match: {who(first.ranks)} received data that did not fit its call",
             "run again with TORCH_DISTRIBUTED_DEBUG=DETAIL, or under `hangproof watch`, which compare the calls.",
             "The rank that noticed need not be the one that is wrong.",
         )
-    summary = name_sets(found.waiting)
+    summary = name_sets(found.waiting) + (
+        "" if found.waiting[1:] else ", which did not match its peers' calls"
+    )
     if first.wait.is_p2p:
         return Words(summary, "give each send a recv, and have one side receive first.")
     fix = "have every rank make the same calls, in the same order, with tensors of one size."

@@ -13,6 +13,7 @@ from hangproof.importers.logs.lines import Speaker
 from hangproof.model.logs import End, Exit, Failure, Stop, Wait
 
 _BUFFERED = 20  # lines that ranks may yet print, or flush, once one of them has raised
+_FEW = 3
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _STOPPING = (-15, -2, -1, 143, 130)  # SIGTERM, SIGINT and SIGHUP, also as a shell gives them
 
@@ -83,7 +84,7 @@ def _by_elimination(events: Mapping[int, Event]) -> dict[int, int]:
             continue
         if isinstance(message, Failure) and not message.raised.stack and message.is_fatal:
             crashes[index] = -6  # of C++
-        elif isinstance(message, Failure) and message.lines_after <= _BUFFERED:
+        elif isinstance(message, Failure) and _may_be_fatal(message):
             tracebacks[index] = (message.raised.type, message.raised.stack)
         elif isinstance(message, Wait) and message.stack:
             tracebacks[index] = message.stack
@@ -101,13 +102,22 @@ def _by_elimination(events: Mapping[int, Event]) -> dict[int, int]:
     return found
 
 
+def _may_be_fatal(failure: Failure) -> bool:
+    is_of_a_thread = any(frame.is_in_standard_library("threading.py") for frame in failure.raised.stack[:1])
+    return failure.lines_after <= _BUFFERED and not is_of_a_thread
+
+
 def _is_fatal(
     failure: Failure, exits: Mapping[int | None, Exit], statuses: set[int], endings: set[str]
 ) -> bool:
     own = exits.get(failure.rank) if failure.rank is not None else None
+    if failure.is_fatal and failure.quote.text.startswith("[rank") and failure.raised.stack:
+        # A job's own logger may tag its lines as torch does. Then the job goes on, and nobody misses the rank.
+        is_missed = "lost peer" in endings or None in exits or (own is not None and own.status == 1)
+        return is_missed or failure.then_waited or failure.lines_after <= _FEW
     if failure.is_fatal or failure.then_waited:
         return True
-    if failure.lines_after > _BUFFERED:
+    if not _may_be_fatal(failure):
         return False
     if own:
         return not own.was_stopped and own.status in (1, -6)

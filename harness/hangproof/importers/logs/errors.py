@@ -22,7 +22,13 @@ _LOST_PEER = re.compile(
     r"Stop_waiting response"
 )
 _TIMEOUT = re.compile(r"[Tt]imed out|[Tt]imeout|failed to pass monitoredBarrier")
-_SOME_PEER = re.compile(r"NCCL [Ee]rror|/gloo/|DistNetworkError|DDP expects same model|peer GPU memory")
+_SOME_PEER = re.compile(
+    r"NCCL [Ee]rror|/gloo/|DistNetworkError|DDP expects same model|peer GPU memory|"
+    r"Monitored Barrier encountered error"
+)
+_BAD_ARGUMENT = re.compile(
+    r"(?i)CUDA error|must |expect|invalid|support|requires|not been initialized|No backend|twice|cannot use|bind"
+)
 _GARBAGE = re.compile(r"EOFError|UnpicklingError|1EB|size calculation overflowed|negative dimension")
 _SIZE_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes")
 _FINGERPRINT = re.compile(
@@ -112,10 +118,12 @@ def _wait_of(raised: Raised, quote: Quote) -> Wait | None:
     is_candidate = is_of_torch or is_in_c10d or "/gloo/" in text or "NCCL" in text
     op = _op_of(stack)
     wait = wait_in(quote, text, bool(op) and stack[-1].library == "torch") if is_candidate else None
+    # Where a collective raises an error that is not known here, a peer is the likelier cause.
+    is_unknown = is_in_c10d and not _BAD_ARGUMENT.search(raised.message)
     if wait is None and not _OWN_FAULT.search(text):
         if "object" in op and _GARBAGE.search(text):
             wait = Wait(quote=quote, ending="mismatch")  # it took another collective's bytes for a pickle
-        elif is_of_torch and (not raised.message or _SOME_PEER.search(text)):
+        elif is_of_torch and (is_unknown or not raised.message or _SOME_PEER.search(text)):
             wait = Wait(quote=quote, ending="error")
     if wait and wait.group_rank is None and (setting_up := _SETTING_UP.search(text)):
         wait = replace(wait, group_rank=int(setting_up[1]))

@@ -35,6 +35,11 @@ class Size(Message):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Nodes(Message):
+    count: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Start(Message):
     """A launcher starts its processes."""
 

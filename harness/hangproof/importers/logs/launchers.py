@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Iterator
 
-from hangproof.importers.logs.events import MAX_RANKS, Event, Pid, Signalled, Size, Start
+from hangproof.importers.logs.events import MAX_RANKS, Event, Nodes, Pid, Signalled, Size, Start
 from hangproof.importers.logs.headings import rank_in
 from hangproof.importers.logs.lines import Line, Speaker
 from hangproof.model.logs import End, Exit, Quote, Stop
@@ -36,13 +36,17 @@ _STOP = re.compile(r"\*\*\* (?:JOB|STEP) .* CANCELLED AT|Received \S+ death sign
 _START = re.compile(r"Setting OMP_NUM_THREADS env|will restart worker group")
 _END = re.compile(r"srun: error|core dumped|ActorDiedError|ChildFailedError|^Aborted$|^Killed$")
 
-_ANY_SIZE = re.compile(r"[Ww]orld|WORLD|[Rr]anks|MEMBER|processes")
+_ANY_SIZE = re.compile(r"[Ww]orld|WORLD|[Rr]anks|MEMBER|processes|nodes|NODES|per.node|ank \d+(/| of)")
 _WORLD_SIZE = re.compile(
     r"""(?<![\w-])(?<!local\ )(?:dist_)?world[_ ]?size['"]?(?:\ ?[=:]\ ?|\ \.+\ |\ )['"]?(\d{1,6})\b(?!\.\d)
-    | MEMBER:\ \d+/(\d{1,6}) | Starting\ with\ (\d{1,6})\ processes | Num\ processes:\ (\d{1,6})""",
+    | MEMBER:\ \d+/(\d{1,6}) | Starting\ with\ (\d{1,6})\ processes | Num\ processes:\ (\d{1,6})
+    | (?<!local.)(?<!node.)\brank\ \d+(?:/|\ of\ )(\d{1,6})\b(?![/.]\d)""",
     re.VERBOSE | re.IGNORECASE,
 )
-_GROUP_SIZE = re.compile(r"\bn[Rr]anks (\d{1,6})\b|is connected to (\d{1,6}) peer ranks\.")
+_GROUP_SIZE = re.compile(
+    r"(?:\bn[Rr]anks |nproc.per.node *[=: ] ?)(\d{1,6})\b|is connected to (\d{1,6}) peer ranks\."
+)
+_NODES = re.compile(r"(?i)\b(?:slurm_)?(?:nnodes|num_nodes|min_nodes|group_world_size) *[=: ] ?(\d{1,4})\b")
 _PID = re.compile(r"(?i)\bpid[ =:]+(\d{1,9})\b")
 
 
@@ -109,6 +113,8 @@ def facts_in(line: Line) -> Iterator[Event]:
     """What a line of ordinary output says of the job's size, or of a rank's process."""
     text = line.text
     if _ANY_SIZE.search(text):
+        if nodes := _NODES.search(text):
+            yield Event(line.speaker, Nodes(quote=line.quote, count=int(nodes[1])))
         if found := _WORLD_SIZE.search(text):
             yield Event(
                 line.speaker, Size(quote=line.quote, size=int(found[found.lastindex or 0]), is_of_world=True)

@@ -77,12 +77,12 @@ def _events_in(line: Line, text: str) -> Iterator[Event]:
             )
     elif _HEARTBEAT.search(text):
         yield Event(speaker, StuckWatchdog(quote=quote))
-    elif _ABORT.search(text):
-        yield Event(speaker, Abort(quote=quote), is_repeat=True)
     elif (wait := errors.wait_in(quote, text)) and (wait.ending != "timeout" or "/gloo/" in text):
         yield Event(speaker, wait)
     elif "NCCL error: " in text:
         yield Event(speaker, Wait(quote=quote, ending="error", backend="nccl"))
+    if _ABORT.search(text):
+        yield Event(speaker, Abort(quote=quote), is_repeat=True)
     if signal := _SIGNAL_FROM.search(text):
         sender = Wait(quote=quote, ending="none", backend="nccl", rank=int(signal[1]) if signal[1] else None)
         if signal[1] or speaker.rank is not None:

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from hangproof.importers.logs.events import MAX_RANKS, Event, Pid, Signalled, Size, Start
+from hangproof.importers.logs.events import MAX_RANKS, Event, Nodes, Pid, Signalled, Size, Start
 from hangproof.importers.logs.lines import Speaker
 from hangproof.model.logs import DEFAULT_GROUP, Exit, Stacks, Wait
 
@@ -43,6 +43,8 @@ class RankFinder:
         seen += [max(self._offsets.get(node) or {0}) + self.count_on(node) - 1 for node in self._launches]
         firsts = {offset for offsets in self._offsets.values() for offset in offsets}
         seen += [max(firsts) + math.gcd(*firsts) - 1] if 0 in firsts else []  # nodes are of one size
+        nodes = max((e.message.count for e in events if isinstance(e.message, Nodes)), default=1)
+        seen += [min(nodes * self.count_on(node), MAX_RANKS) - 1 for node in self._launches]
         self.size = max(seen, default=0) + 1  # at least
         self._crowded |= {process.node for process, ranks in self._heard.items() if len(ranks) > 1}
         self.are_tasks_ranks = (

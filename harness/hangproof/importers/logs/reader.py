@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from hangproof.importers.logs import headings, launchers, lines, nccl
-from hangproof.importers.logs.events import Event, Size
+from hangproof.importers.logs.events import Event
 from hangproof.importers.logs.lines import Line, Speaker
 from hangproof.importers.logs.scan import Scan
 from hangproof.importers.logs.stacks import StackReader
@@ -17,7 +18,9 @@ from hangproof.model.logs import Gap, Quote
 
 _MOST_EVENTS = 60_000  # of all the files together: half from the start of each, and half from its end
 _MOST_SPEAKERS = 40_000
+_NO_QUOTE = Quote("", 0, "")
 _LONGEST_LINE = 4000
+_LONGEST_ERROR = 12  # lines
 _FROM_TORCH = re.compile(r"\[([EWFI])(?:\d+ (\d\d):(\d\d):(\d\d)[.\d]*)? \w+\.[ch]pp:\d+\]")
 _AROUND_AN_ERROR = re.compile(
     r"\s*(frame #\d|Exception raised from|terminate called|Extension modules|Timeout \(\d|\^+$|[=*`~-]{3,}\w{0,8}$|"
@@ -25,13 +28,15 @@ _AROUND_AN_ERROR = re.compile(
     r"CUDA kernel errors might|For debugging consider|Compile with `TORCH_USE|Search for `cuda|Last error:|nccl\w+:)"
 )
 _TORCH_WORDS = re.compile(
-    r"WorkNCCL|what\(\):|Watchdog caught|\[TC\]|ast enqueued|[EF]\d{4} .* ProcessGroup\w+\.cpp:"
+    r"WorkNCCL|what\(\):|Watchdog caught|is running (inconsistent )?collective|"
+    r"\[TC\]|ast enqueued|[EF]\d{4} .* ProcessGroup\w+\.cpp:"
 )
 _ELIDED = re.compile(
     r"\W{0,8}(\.\.\.|…)\W{0,8}$|"
     r"\s*[\[<(.…*#-].{0,60}\b(truncated|omitted|snip|snipped|elided|cut|lines skipped)\b.{0,60}$",
     re.IGNORECASE,
 )
+_NO_PROGRESS = re.compile(r"NCCL (INFO|WARN)|^wandb:|Warning|warn\(|\.cpp:\d+\]")
 _FILTER = re.compile(r".{0,80}[$#%] .{0,200}\b(grep|tail|head)\b ")
 _FOLDED = re.compile(r"repeated \d+x across cluster|message repeated \d+ times")
 _SIGNED = re.compile(r"(?i)^rank[ _]?(\d{1,6})\b|[\[(]rank[ :=_]{0,2}(\d{1,6})(?:/\d+)?[\])]")
@@ -77,6 +82,7 @@ class _Reader:
         self._timeout: Event | None = None
         self._previous: Line | None = None  # the line just before this one, if it was ordinary output
         self._sharers: dict[int, list[int]] = {}  # by the first line of a stack
+        self._error: Line | None = None  # the latest line of a failure
         self._has_failed = self._has_start = False
 
     def pass_over(self, count: int) -> None:
@@ -102,7 +108,7 @@ class _Reader:
             return
         line = line._replace(text=line.text[:_LONGEST_LINE]) if len(line.text) > _LONGEST_LINE else line
         if self._read_failure(line, author):
-            self._previous = None
+            self._previous, self._error = None, line
         elif not _AROUND_AN_ERROR.match(line.text):
             self._read_output(line)
 
@@ -143,11 +149,13 @@ class _Reader:
             if self._has_failed or is_filter:
                 self._add_once(Event(line.speaker, Gap(quote=line.quote, kind="middle"), True), "middle")
             return
-        self.output += 1
         self._has_start = True
-        if (
-            "py-spy" not in text or "rank" in text.lower()
-        ):  # the command may stand between a heading and its stack
+        # What a rank prints as it fails is no sign that the job went on.
+        error = self._error
+        goes_on = error and line.speaker == error.speaker and line.number - error.number <= _LONGEST_ERROR
+        self.output += not (error and ((goes_on and line.tag.endswith(" ")) or _NO_PROGRESS.search(text)))
+        # py-spy's command may stand between a heading and its stack.
+        if "py-spy" not in text or "rank" in text.lower():
             self._previous = line
         speaker = line.speaker
         if speaker.rank is None and "ank" in text and (signed := _SIGNED.search(text)):
@@ -155,10 +163,7 @@ class _Reader:
         if len(self.last_lines) < _MOST_SPEAKERS or speaker in self.last_lines:
             self.last_lines[speaker] = line.quote
         for event in launchers.facts_in(line):
-            message = event.message
-            self._add_once(
-                event, (message.size, message.is_of_world) if isinstance(message, Size) else message.rank
-            )
+            self._add_once(event, replace(event.message, quote=_NO_QUOTE))
 
     def _add_stacks(self, events: list[Event]) -> None:
         for event in events:
@@ -167,7 +172,8 @@ class _Reader:
 
     def _add_once(self, event: Event, key: object) -> None:
         if key not in self._said:
-            self._said.add(key)
+            if len(self._said) < _MOST_SPEAKERS:
+                self._said.add(key)
             self._add([event])
 
     def _add(self, events: Iterable[Event], stamp: bool = True) -> None:

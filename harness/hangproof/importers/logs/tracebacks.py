@@ -27,6 +27,10 @@ _QUOTED = re.compile(r"\(RANK (\d{1,6})\)$")  # by torch.distributed.checkpoint
 _RAY_TASK = re.compile(r"ray::\S+ \((pid=\d+)")
 _DIGITS = str.maketrans("123456789", "000000000")
 _PATIENCE = 2000  # lines without a frame, after which a traceback counts as cut off
+_LONGEST_ERROR = 30  # lines
+_OF_TORCH = re.compile(
+    r"/gloo/|NCCL|mismatch between collectives|monitoredBarrier|CUDA out of memory|Dist\w+Error"
+)
 _MOST_SOURCE_LINES = 10_000
 
 
@@ -77,9 +81,10 @@ class TracebackReader:
         elif frames and not (current and current.is_open):
             current = self._begin(line, author, is_fatal or line.tag.endswith(" "))
         elif not frames:
-            return self._read_between(line, current) or bool(
+            is_known = self._read_between(line, current) or bool(
                 current and self._read_rest(line, current, output)
             )
+            return is_known or self._read_alone(line, current, output)
         assert current is not None
         current.line = line.number
         if frames and len(current.frames) < MOST_FRAMES * current.headers:
@@ -131,14 +136,14 @@ class TracebackReader:
 
     def _read_rest(self, line: Line, current: _Traceback, output: int) -> bool:
         """A line of source, or the exception itself."""
-        if not current.is_open or not current.frames:
+        if not current.is_open:
             return False
         has_margin = line.text[: len(current.margin)].translate(_DIGITS) == current.margin
         text = line.text[len(current.margin) :] if has_margin else line.text
         if text.startswith((" ", "\t", "│", "╰")):
-            frame = current.frames[-1]
-            if current.wants_source and not frame.library and len(self.source) < _MOST_SOURCE_LINES:
-                self.source.setdefault((frame.file, frame.line), text.strip()[:200])
+            if current.wants_source and len(self.source) < _MOST_SOURCE_LINES:
+                frame = current.frames[-1]
+                self.source |= {} if frame.library else {(frame.file, frame.line): text.strip()[:200]}
             current.wants_source = False
             return True
         found = _EXCEPTION.match(text)
@@ -147,7 +152,20 @@ class TracebackReader:
             return False
         raised = Raised(found[1], (found[2] or "").strip()[:1000], tuple(current.frames))
         current.endings.append((raised, line.quote))
-        current.output = output
+        current.output, current.line = output, line.number
+        return True
+
+    def _read_alone(self, line: Line, current: _Traceback | None, output: int) -> bool:
+        """An exception whose traceback has been cut away. A job may print such a line too, so it must be torch's."""
+        goes_on = current is not None and (current.is_open or line.number - current.line < _LONGEST_ERROR)
+        found = None if goes_on or "Error" not in line.text else _EXCEPTION.match(line.text)
+        if not found or not _USUAL_TYPE.search(found[1]):
+            return False
+        if not line.tag.endswith(" ") and not _OF_TORCH.search(line.text):
+            return False
+        raised = Raised(found[1], (found[2] or "").strip()[:1000], ())
+        events = errors.events_of(line.speaker, [(raised, line.quote)], is_fatal=line.tag.endswith(" "))
+        self._done += (event._replace(output=output) for event in events)
         return True
 
     def _finish(self, speaker: Speaker) -> None:

@@ -108,17 +108,15 @@ def _last_words(facts: Facts, rank: int) -> tuple[Cited, ...]:
 def _late_or_alone(
     facts: Facts, late: Sequence[Message], waits: Sequence[Wait], basis: Basis
 ) -> Finding | None:
-    """Where most ranks did not make the call, it is the one that did which left the common path."""
-    ranks, callers = ranks_of(late), ranks_of(waits)
+    """Where most ranks did not make the call, they may be stuck, or the call may be an extra one."""
+    ranks = ranks_of(late)
     cited = (Cited(ranks, late[0].quote),)
     size = facts.size_of(waits) if waits else facts.log.world_size
-    if 2 * len(ranks) <= size or (waits and (waits[0].is_forming or waits[0].op == "monitored_barrier")):
+    if 2 * len(ranks) <= size or not waits or waits[0].is_forming or waits[0].op == "monitored_barrier":
         return _late(facts, ranks, basis, cited)
-    if len(callers) > 1 or len(ranks) + len(callers) < size:
-        return None
     waiting = in_sets(waits)
-    found = logs.DifferentCalls(waiting, callers, ranks, (*cite_waits(waiting), *cited))
-    return finding(Outcome.HANG, Cause.EXTRA_COLLECTIVE, found, callers, lines_of(waiting))
+    found = logs.DifferentCalls(waiting, (), ranks, (*cite_waits(waiting), *cited))
+    return finding(Outcome.HANG, Cause.STALLED_RANK, found, (), lines_of(waiting))
 
 
 def _late(facts: Facts, ranks: Ranks, basis: Basis, cited: Sequence[Cited]) -> Finding:

@@ -20,8 +20,8 @@ def at_one_number(facts: Facts) -> Finding | None:
     for waits in facts.by_group.values():
         numbered = [wait for wait in waits if wait.op and not wait.is_p2p and wait.seq is not None]
         lowest = min((wait.seq or 0 for wait in numbered), default=None)
-        # DETAIL's fingerprints have no number before torch 2.1, but are compared call by call.
-        paired = [wait for wait in numbered if wait.seq == lowest] or _fingerprints(waits)
+        # DETAIL has compared its fingerprints with each other, whatever their numbers.
+        paired = _fingerprints(waits) or [wait for wait in numbered if wait.seq == lowest]
         if len(waiting := in_sets(paired)) < 2 or not _cannot_match(waiting):
             continue
         is_reported = paired[0].ending == "mismatch"
@@ -77,7 +77,7 @@ def _fingerprints(waits: Sequence[Wait]) -> list[Wait]:
 
 def _cannot_match(waiting: Sequence[Waiting]) -> bool:
     sizes = {each.wait.size for each in waiting} - {""}
-    return len({each.wait.op for each in waiting}) > 1 or len(sizes) > 1
+    return len({(each.wait.op, each.wait.seq) for each in waiting}) > 1 or len(sizes) > 1
 
 
 def _is_left_behind(one: Wait, others: Wait) -> bool:

@@ -102,7 +102,8 @@ def in_sets(waits: Iterable[Wait]) -> tuple[Waiting, ...]:
     for wait in sorted(waits, key=lambda wait: (not wait.op, not wait.size, wait.ending != "timeout")):
         line = innermost_user_frame(wait.stack) if wait.seq is None else None
         key: tuple[object, ...] = (wait.group, wait.seq, wait.op, wait.size, line)
-        if key not in sets and not wait.size:
+        is_only_named = wait.ending == "none" and wait.seq is None  # as the sender of a dump signal
+        if key not in sets and not wait.size and not is_only_named:
             key = next(
                 (
                     k
