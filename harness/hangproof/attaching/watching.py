@@ -112,6 +112,7 @@ def _rank_sample(
         has_gpu=process.has_gpu,
         is_stopped=processes.state_of(pid) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
         values=tuple(_harmless_values(mains[-1])),
+        backends=" ".join(sorted(process.backends)),
         pid=pid,
         host=socket.gethostname(),
         cwd=process.cwd,

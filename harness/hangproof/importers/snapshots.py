@@ -143,7 +143,7 @@ def _thread(stored: dict[str, Any]) -> ThreadSample:
 
 def _with_plain_fields(example: Plain, stored: dict[str, Any]) -> Plain:
     """Take each number, flag and string from what was stored, as the type that the example has there."""
-    kinds = {name: type(value) for name, value in example._asdict().items()}
+    kinds = {name: type(value) for name, value in example._asdict().items() if name in stored}
     return example._replace(
         **{name: kind(stored[name]) for name, kind in kinds.items() if kind in (int, float, bool, str)}
     )

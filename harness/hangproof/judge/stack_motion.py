@@ -31,7 +31,8 @@ def log_of(sample: RankSample, sources: Sources) -> RankLog:
         return f"polling {thread.kind}" if is_polling else thread.kind
 
     threads = [thread for thread in sample.threads if thread.stack or thread.kind == "main"]
-    return RankLog(sample.rank, stacks=[ThreadStack(thread.stack, name(thread)) for thread in threads])
+    stacks = [ThreadStack(thread.stack, name(thread)) for thread in threads]
+    return RankLog(sample.rank, stacks=stacks, formed=set(sample.backends.split()))
 
 
 def states_of(samples: Mapping[int, RankSample], sources: Sources) -> dict[int, State]:

@@ -6,6 +6,7 @@ on its way to it.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -19,11 +20,13 @@ from hangproof.judge.stack_states import DESTROY
 from hangproof.judge.stacks_only import LEFT
 from hangproof.model import attached, causes, notes
 from hangproof.model.attached import Doing, State
+from hangproof.model.causes import Cause
 from hangproof.model.findings import Finding
 from hangproof.model.history import History
 from hangproof.model.operations import FORMING_OPS, P2P_OPS
 from hangproof.model.verdict import Outcome
 
+_OVER_KEYS = re.compile(r"^[^#]*\bfor\b.*\.(items|keys|values)\(\)")
 # The ranks stood still while they were dumped.
 _OF_MOVING_RANKS = (notes.DumpLimit("not simultaneous"), notes.DumpLimit("marked late"))
 
@@ -34,7 +37,7 @@ def diagnose_both(
     """None if these dumps add nothing to what the stacks show."""
     found = flight_recorder.diagnose_dumps(history, progress)
     found = replace(found, notes=tuple(note for note in found.notes if note not in _OF_MOVING_RANKS))
-    found = _from_unlike_modules(history, found) or found
+    found = _from_unlike_modules(history, found) or _over_keys(history, found) or found
     evidence = by_stacks.evidence
     is_held_up = isinstance(evidence, causes.OnStacks) and isinstance(evidence.found, attached.HeldUp)
     if found.outcome == Outcome.DESYNC:  # the calls went through, with wrong numbers
@@ -43,6 +46,13 @@ def diagnose_both(
         is_stuck = by_stacks.outcome == Outcome.HANG or any(history.open_waits())
         return replace(found, outcome=Outcome.HANG) if is_stuck else found
     if matching.mismatches(history):
+        # They did not skip their peers' call: they are in one of their own, under a condition on the rank.
+        causes_found = (found.cause, by_stacks.cause)
+        if (
+            causes_found == (Cause.SKIPPED_COLLECTIVE, Cause.EXTRA_COLLECTIVE)
+            and found.culprits == by_stacks.culprits
+        ):
+            return replace(by_stacks, certain=found.certain, divergence=found.divergence)
         return found
     if is_held_up or history.absent or found.outcome != Outcome.HANG:
         return None
@@ -80,3 +90,14 @@ def _from_unlike_modules(history: History, found: Finding) -> Finding | None:
         if one.seq < call.seq and is_unlike and not control_flow.are_alternatives(history.sources, *stacks):
             return finding_of(*divergence.trace(history, one, peer, {}), found.outcome, found.certain)
     return None
+
+
+def _over_keys(history: History, found: Finding) -> Finding | None:
+    """In a loop over a dictionary, a rank is as likely to have a key more as a key less. Only a minority tells."""
+    diverged, loop = found.evidence, found.decision
+    if not isinstance(diverged, causes.Diverged) or loop is None or loop.kind != "loop":
+        return None
+    if not _OVER_KEYS.search(history.sources.text(loop.frame.file, loop.frame.line) or ""):
+        return None
+    fewer, more = sorted((diverged.callers, diverged.others), key=len)
+    return replace(found, culprits=fewer if len(fewer) < len(more) else ())

@@ -109,7 +109,7 @@ def _held_up(history: History, held: list[Alike], sets: list[Alike]) -> Finding:
     held.sort(key=lambda each: each.state.doing in (Doing.STORE, Doing.POLLING))
     first = [each for each in held if each.state.doing in (Doing.BLOCKED, Doing.STOPPED)] or held
     ranks = tuple(sorted(rank for each in first for rank in each.ranks))
-    is_everyone = not rest and len(first) == len(held)
+    is_everyone = not rest and len(first) == len(held) and held[0].state.doing != Doing.EXITING
 
     threads = (entry for each in rest for rank in each.ranks for entry in history.ranks[rank].stacks[1:])
     frames = (innermost_user_frame(entry.stack) for entry in threads)

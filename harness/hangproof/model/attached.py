@@ -56,6 +56,7 @@ class RankSample(NamedTuple):
     values: tuple[Local, ...] = ()
     handling: Raised | None = None  # in flight on the main thread. Only `--inject` sees it
     groups: tuple[tuple[str, Ranks], ...] = ()  # each with its members. Only `--inject` sees these too
+    backends: str = ""  # those whose threads it has, separated by spaces
     pid: int = 0
     host: str = ""
     cwd: str = ""

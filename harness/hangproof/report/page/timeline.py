@@ -6,6 +6,7 @@ import itertools
 import json
 from collections.abc import Iterator
 
+from hangproof.model.causes import OnStacks
 from hangproof.model.history import Call, CallSite, Firing
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN
 from hangproof.model.wording import count_of, name_ranks
@@ -38,7 +39,9 @@ class Timeline:
 
     def render(self) -> Element:
         if not self._columns:
-            return section("timeline", "Timeline", tag("p.quiet", "No rank recorded a collective."))
+            has_only_stacks = isinstance(self._model.finding.evidence, OnStacks)
+            why = "Stacks do not show earlier calls." if has_only_stacks else "No rank recorded a collective."
+            return section("timeline", "Timeline", tag("p.quiet", why))
         table = tag(
             "table",
             tag(
