@@ -134,3 +134,12 @@ def test_ranks_that_nothing_numbers_are_said_to_be_so():
 
 def test_a_single_process_is_no_distributed_job():
     assert found(process(10, 1), process(20, 2, SLURM_PROCID=0, SLURM_NTASKS=1)) == []
+
+
+@pytest.mark.parametrize(
+    "stack", [(), STARTED[:1] + library("threading.py:_shutdown")], ids=["starts", "exits"]
+)
+def test_a_spawned_rank_outside_its_function_gets_the_number_that_is_left(stack):
+    parent = process(10, 1, JOINS, {"<module>": {"nprocs": 2}})
+    outside = process(11, 10, stack)._replace(command=("python", "-c", "...", "--multiprocessing-fork"))
+    assert found(parent, outside, spawned(12, 10, 0)) == [({0: 12, 1: 11}, 2)]

@@ -72,14 +72,16 @@ def own_frames(stack: Stack) -> Stack:
 
 
 def _is_spawned(process: Candidate, candidates: Sequence[Candidate]) -> bool:
-    """By `mp.spawn`. One that is exiting has left the frame with its number."""
-    is_started = (
-        own_frames(process.main.stack)[:1] and own_frames(process.main.stack)[0].function == "_bootstrap"
-    )
+    """By `mp.spawn`. One that is still importing, or is exiting, has no frame with its number."""
+    if spawn_index(process) is not None:
+        return True
     parents = (own_frames(each.main.stack) for each in candidates if each.pid == process.parent)
-    return spawn_index(process) is not None or (
-        bool(is_started) and any(_has_frame(_JOINS, each) for each in parents)
-    )
+    return _is_from_multiprocessing(process) and any(_has_frame(_JOINS, stack) for stack in parents)
+
+
+def _is_from_multiprocessing(process: Candidate) -> bool:
+    first = [frame.function for frame in own_frames(process.main.stack)[:1]]
+    return first == ["_bootstrap"] or "--multiprocessing-fork" in process.command
 
 
 def _is_a_launcher(process: Candidate) -> bool:
@@ -107,7 +109,7 @@ def _runs_beside(process: Candidate, rank: Candidate) -> bool:
     """Whether `multiprocessing` has started both for one function."""
     stacks = [own_frames(each.main.stack) for each in (process, rank)]
     ours, theirs = ([(frame.file, frame.function) for frame in user_frames(stack)[:1]] for stack in stacks)
-    is_started = all(stack and stack[0].function == "_bootstrap" for stack in stacks)
+    is_started = _is_from_multiprocessing(process) and _is_from_multiprocessing(rank)
     return process.parent == rank.parent and is_started and bool(ours) and ours == theirs
 
 

@@ -16,8 +16,8 @@ from hangproof.judge.blame import alignment, control_flow, divergence
 from hangproof.judge.blame.finding import finding_of
 from hangproof.judge.dump_waits import Progress, Waits
 from hangproof.judge.proofs import matching
-from hangproof.judge.stack_states import DESTROY
-from hangproof.judge.stacks_only import LEFT
+from hangproof.judge.stack_states import DESTROY, in_sets
+from hangproof.judge.stacks_only import LEFT, cannot_tell
 from hangproof.model import attached, causes, notes
 from hangproof.model.attached import Doing, State
 from hangproof.model.causes import Cause
@@ -54,13 +54,17 @@ def diagnose_both(
         ):
             return replace(by_stacks, certain=found.certain, divergence=found.divergence)
         return found
-    if is_held_up or history.absent or found.outcome != Outcome.HANG:
+    if is_held_up or history.absent:
         return None
+    if found.outcome != Outcome.HANG or isinstance(found.evidence, causes.DumpsAgreeOnWait):
+        return _without_a_guess(history, states)  # dumps agree behind a long kernel too
 
     waits = Waits(history, progress)
     idle = {rank for pending in waits.pending for rank in pending.lacking} - waits.queues.keys()
     if any(states[rank].doing in (Doing.DEVICE, Doing.UNKNOWN) for rank in idle):
-        return None  # it waits for no collective, so it computes, and may yet come
+        return _without_a_guess(
+            history, states
+        )  # it waits for no collective, so it computes, and may yet come
     if any(states[rank].op in (*FORMING_OPS, *P2P_OPS) for rank in idle):
         return None  # it waits in a call that this recorder does not hold
     match found.evidence:
@@ -69,10 +73,15 @@ def diagnose_both(
                 traced = divergence.trace(history, waiters.call, late[0], dict.fromkeys(late))
                 return finding_of(*traced, Outcome.HANG, certain=False)
             return None  # it waits in a call of another backend, or for its group to connect
-        case causes.DumpsAgreeOnWait():
-            return None  # as they do behind a long kernel
         case _:
             return found
+
+
+def _without_a_guess(history: History, states: Mapping[int, State]) -> Finding | None:
+    """The source may have suggested that a GPU is in a collective which only some ranks made. The dumps deny it."""
+    spinning = (state.doing == Doing.DEVICE or state.op in ("barrier", DESTROY) for state in states.values())
+    is_a_guess = all(spinning) and any(state.queued for state in states.values())
+    return cannot_tell(in_sets(states)) if is_a_guess and history.backends != ["gloo"] else None
 
 
 def _from_unlike_modules(history: History, found: Finding) -> Finding | None:

@@ -24,6 +24,7 @@ from hangproof.runs.sources import SourceStore
 from hangproof.session.result import Result, write_up
 
 _AT_ONCE = 120.0  # seconds between two nodes that are worth no note
+_OF_ONE_HANG = 3600.0  # a folder that is further apart in time is merged only if it is named
 
 
 def explain(paths: Sequence[Path], out: Path | None) -> Result | None:
@@ -137,6 +138,7 @@ def _with_other_nodes(named: Sequence[RunFolder]) -> dict[RunFolder, tuple[Snaps
             except HangproofError:  # it is not known to be of this job
                 continue
             is_a_peer = all(snapshots.are_of_one_job(stored[0], each) for each in known)
+            is_a_peer &= abs(stored[0].time - known[0].time) < _OF_ONE_HANG
             if is_a_peer and lacking & stored[0].ranks.keys():
                 nodes[sibling] = stored
     return dict(sorted(nodes.items(), key=lambda node: node[1][0].time))
