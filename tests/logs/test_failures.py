@@ -193,7 +193,7 @@ def test_a_job_that_went_on_is_not_called_broken(tmp_path, lines):
 def test_a_tagged_traceback_that_the_job_outlived_is_no_cause(tmp_path):
     hang = [*timeouts([0, 1]), *torchrun([-6, -15, -15])]
     assert explain(tmp_path, [*traceback(OOM, 1), *STEPS * 3]).outcome == "inconclusive"
-    assert explain(tmp_path, [*traceback(OOM, 1), *STEPS * 3, *hang]).culprit_ranks == [2]
+    assert explain(tmp_path, [*STEPS, *traceback(OOM, 1), *STEPS * 3, *hang]).culprit_ranks == [2]
     dying = ["[rank1]: Try a smaller batch.", "n0:7:9 [1] NCCL INFO Abort START", "wandb: Synced 5 files"] * 5
     assert answer(explain(tmp_path, [*traceback(OOM, 1), *sorted(dying), *hang]))[:3] == (
         "crash",

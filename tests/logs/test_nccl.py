@@ -14,6 +14,7 @@ from logs.messages import (
     timeout,
     timeouts,
     torchrun,
+    waited,
 )
 
 ENDED = torchrun([-6, -15, -15, -15])
@@ -205,3 +206,20 @@ def test_a_group_of_the_first_ranks_is_known_to_be_small_once_the_others_have_sp
     ended = torchrun([-6] + [-15] * 7)
     assert explain(tmp_path, [*lines, *ended]).culprit_ranks == []
     assert explain(tmp_path, [*lines, *idle, *ended]).culprit_ranks == [2]
+
+
+@pytest.mark.parametrize(("function", "culprits"), [("all_gather_tensor", [0]), ("batch_isend_irecv", [])])
+def test_the_stack_tells_whether_a_coalesced_call_is_a_collective(tmp_path, function, culprits):
+    stack = [
+        "[rank0]:[E114 17:26:49.1 ProcessGroupNCCL.cpp:785] Stack trace of the failed collective: ",
+        f"#0 {function} from /opt/venv/lib/python3.11/site-packages/torch/distributed/calls.py:9",
+        "#1 <module> from /job/train.py:90",
+    ]
+    lines = ["world_size=3", *timeout(0, op="COALESCED"), *stack, *timeouts([1, 2])]
+    assert explain(tmp_path, lines).culprit_ranks == culprits
+
+
+def test_one_rank_s_traceback_says_nothing_of_the_others_calls(tmp_path):
+    error = "torch.distributed.DistBackendError: Watchdog caught collective operation timeout"
+    verdict = explain(tmp_path, [*STEPS, *timeouts(range(4), "2.16"), *waited(1, error, "barrier"), *ENDED])
+    assert (verdict.culprit_ranks, "rank 1 waited in barrier" in verdict.summary) == ([], True)

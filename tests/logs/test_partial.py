@@ -37,6 +37,8 @@ PARTIAL = {
     ],
     "two ranks killed before their timeouts": [*STEPS, *timeouts([0, 1]), *ENDED],
     "gloo, cut within a traceback": [*waited(0)[3:], *waited(1), *torchrun([1, 1, 1])],
+    "gloo, cut at a line of source": [*waited(0)[4:], *waited(1), *torchrun([1, 1, -15])],
+    "gloo, cut between tracebacks": [*waited(1), *waited(2), *torchrun([-15, 1, 1])],
     "only the launcher's report": ENDED,
     "only the launcher's report of status 1": torchrun([1, -15, -15]),
 }

@@ -225,3 +225,11 @@ REAL = {
 def test_logs_that_torch_wrote(name):
     """On gloo, and on the stand-in. Their paths are changed, and C++ frames are left out. Labels: model-labelled."""
     assert answer(stored.explain([Path(__file__).parent / f"real/{name}.log"]).verdict) == REAL[name]
+
+
+@pytest.mark.parametrize("name", ["gloo-other-call", "gloo-late-to-start", "nccl-2.16-late-in-a-group"])
+def test_cutting_one_of_them_never_blames_another_rank(tmp_path, name):
+    lines = (Path(__file__).parent / f"real/{name}.log").read_text(encoding="utf-8").splitlines()
+    for cut in range(1, len(lines), 4):
+        for part in (lines[:cut], lines[cut:]):
+            assert explain(tmp_path, part).culprit_ranks in ([], REAL[name][2]), cut

@@ -51,8 +51,11 @@ class Wait(Message):
 
     @property
     def is_p2p(self) -> bool:
-        """NCCL counts sends and recvs apart from collectives. A COALESCED call may be either."""
-        return any(word in self.op.lower() for word in ("send", "recv")) or self.op == "COALESCED"
+        """NCCL counts sends and recvs apart from collectives. Only its stack tells which a COALESCED call is."""
+        names = (
+            [frame.function for frame in self.stack if frame.library] if self.op == "COALESCED" else [self.op]
+        )
+        return not names or any(word in name.lower() for name in names for word in ("send", "recv"))
 
     @property
     def is_forming(self) -> bool:
@@ -159,6 +162,7 @@ class NeverArrived(NamedTuple):
     late: Ranks
     basis: Literal["counters", "named", "silence", "watchdog", "gone"]
     waiting: tuple[Waiting, ...]
+    has_line: bool  # of the late ranks' own
     cited: tuple[Cited, ...]
 
 

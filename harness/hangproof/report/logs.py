@@ -84,9 +84,11 @@ def _never_arrived(found: logs.NeverArrived) -> Words:
         summary = f"{late} {how} the {name_call(waiting[0].wait)} that {who(waiting[0].ranks)} waited in"
         waiting = waiting[1:]
     fix = f"see what rank {found.late[0]} did last: it skipped that call, ended, or is stuck before it. "
-    return Words(
-        summary + meanwhile(waiting), f"{fix}To get its line next time: {_NEXT_TIME}", _BASES[found.basis]
-    )
+    why = _BASES[found.basis]
+    if not found.has_line:
+        fix += f"To get its line next time: {_NEXT_TIME}"
+        why += " The line shown is where the others waited." * any(each.wait.stack for each in found.waiting)
+    return Words(summary + meanwhile(waiting), fix.strip(), why.strip())
 
 
 def _different_calls(found: logs.DifferentCalls) -> Words:

@@ -74,7 +74,8 @@ def assemble(found: Sequence[FileLog]) -> Assembled:
     size = max(
         [finder.size, *(rank + 1 for rank in ranks if rank is not None), *(w.group_size for w in joined)]
     )
-    size = max(size, 2 if joined else 1)
+    # A rank that waits has a peer, and the first of a group has one above it.
+    size = max([size, 1, *((wait.rank or 0) + 2 if wait.group_rank == 0 else 2 for wait in joined)])
     if size > MAX_RANKS:
         raise UsageError(f"the log speaks of {size:,} ranks, and the limit is {MAX_RANKS:,}")
     kept = Counters | Absence | StuckWatchdog | Failure | Exit | logs.End | Stop | Stacks
@@ -93,8 +94,7 @@ def assemble(found: Sequence[FileLog]) -> Assembled:
         ),
         last_lines={rank: line for rank, line in last_lines.items() if rank is not None},
         covered=coverage.covered(found, events, finder, size),
-        has_output_of_ranks=not _is_filtered(found)
-        and next((e.output > 0 for e in events if isinstance(e.message, Wait | Exit)), False),
+        has_output_of_ranks=not _is_filtered(found) and _starts_with_output(events),
         lines=sum(file.lines for file in found),
     )
     source = {place: text for file in found for place, text in file.source.items()}
@@ -116,6 +116,16 @@ def _last_attempt(found: Sequence[FileLog]) -> tuple[list[FileLog], list[Event],
         events += (with_failure or each or [[]])[-1]
         failed = max(failed, len(with_failure))
     return found, events, failed
+
+
+def _starts_with_output(events: Sequence[Event]) -> bool:
+    """A log that is cut within the launcher's own traceback starts with lines that only look like output."""
+    first = next((event for event in events if isinstance(event.message, Wait | Exit | logs.End)), None)
+    if first is None or not first.output or isinstance(first.message, logs.End):
+        return False
+    # An exit that is no end is an entry of torchrun's summary, which comes last of all.
+    ends = {event.message.quote for event in events if isinstance(event.message, logs.End)}
+    return isinstance(first.message, Wait) or first.message.quote in ends
 
 
 def _is_filtered(found: Sequence[FileLog]) -> bool:

@@ -147,6 +147,8 @@ def _op_of(stack: Stack) -> str:
         return in_c10d[0]
     if any(frame.function == "backward" for frame in below):
         return "backward"
+    if any(frame.file.endswith("distributed/_functional_collectives.py") for frame in below):
+        return "functional collective"
     in_ddp = [frame.function for frame in below if frame.file.endswith("nn/parallel/distributed.py")]
     if in_ddp[:1] == ["__init__"]:
         return "DDP's constructor"

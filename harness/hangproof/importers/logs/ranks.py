@@ -135,9 +135,8 @@ class RankFinder:
     def _of_local(self, node: Speaker, local_rank: int) -> int | None:
         offsets, count = self._offsets.get(node, set()), self.count_on(node)
         if offsets or self._launches.get(node, 0) > 1:
-            return (
-                min(offsets) + local_rank if len(offsets) == 1 and self._launches.get(node, 0) < 2 else None
-            )
+            is_clear = len(offsets) == 1 and min(offsets) >= 0 and self._launches.get(node, 0) < 2
+            return min(offsets) + local_rank if is_clear else None
         heard = self._heard.get(node, set())
         is_counted = self._launches.get(node) == 1 and len(self._pids[node]) > 1
         if is_counted and self.size > count and (self.size % count == 0 or min(heard, default=0) >= count):

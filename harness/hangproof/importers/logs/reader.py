@@ -121,7 +121,9 @@ class _Reader:
         )
         if is_traceback:
             self._add(self.tracebacks.take(), stamp=False)
-            self._has_start |= text.startswith("Traceback") and not self._has_failed
+            # A log that starts within a traceback has a line or two of source before its first frame.
+            is_cut = not self._has_failed and "Traceback" not in text and self.output <= 2
+            self._has_start &= not (is_cut and self._previous and self._previous.text.startswith(" "))
         if from_torch and from_torch[2]:
             self.clock = (int(from_torch[2]) * 60 + int(from_torch[3])) * 60 + int(from_torch[4])
         events = self._desync.read(line, self._timeout)

@@ -112,7 +112,10 @@ def _late_or_alone(
     ranks = ranks_of(late)
     cited = (Cited(ranks, late[0].quote),)
     size = facts.size_of(waits) if waits else facts.log.world_size
-    if 2 * len(ranks) <= size or not waits or waits[0].is_forming or waits[0].op == "monitored_barrier":
+    is_few = 2 * len(ranks) <= size
+    if basis == "counters" and len(facts.wait_of) == 1:  # the ranks that are not seen may be idle too
+        is_few = size == 2 and facts.has_every_rank
+    if is_few or not waits or waits[0].is_forming or waits[0].op == "monitored_barrier":
         return _late(facts, ranks, basis, cited)
     waiting = in_sets(waits)
     found = logs.DifferentCalls(waiting, (), ranks, (*cite_waits(waiting), *cited))
@@ -124,7 +127,8 @@ def _late(facts: Facts, ranks: Ranks, basis: Basis, cited: Sequence[Cited]) -> F
     stacks = {each.rank: each for each in facts.all(Stacks) if each.rank in ranks}
     lines = [line for each in stacks.values() for line in lines_in(each.rank, each.threads[0])[:1]]
     lines += lines_of(in_sets(wait for wait in facts.log.waits if wait.rank in ranks))
-    found = logs.NeverArrived(ranks, basis, waiting, (*cited, *cite(*stacks.values()), *cite_waits(waiting)))
+    quotes = (*cited, *cite(*stacks.values()), *cite_waits(waiting))
+    found = logs.NeverArrived(ranks, basis, waiting, bool(lines), quotes)
     is_forming = bool(waiting) and waiting[0].wait.op in logs.STARTING
     outcome, cause = Outcome.HANG, Cause.RENDEZVOUS if is_forming else Cause.STALLED_RANK
     if basis == "gone":

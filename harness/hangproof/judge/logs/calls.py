@@ -25,7 +25,9 @@ def at_one_number(facts: Facts) -> Finding | None:
         if len(waiting := in_sets(paired)) < 2 or not _cannot_match(waiting):
             continue
         is_reported = paired[0].ending == "mismatch"
-        culprits = _odd_ones(waiting, facts.size_of(waits)) if len(ranks_of(paired)) == len(paired) else ()
+        culprits = (
+            _odd_ones(facts, waiting, facts.size_of(waits)) if len(ranks_of(paired)) == len(paired) else ()
+        )
         is_proven = (
             is_reported or paired[0].group == logs.DEFAULT_GROUP or not paired[0].group.startswith("#")
         )
@@ -52,6 +54,8 @@ def among_all_ranks(facts: Facts) -> Finding | None:
     if facts.unseen or len(waits) != len(facts.log.waits) or all(wait.ending != "timeout" for wait in waits):
         return None
     waiting = in_sets(waits)
+    if not facts.has_every_rank and len(waits) < 4:
+        return None
     if any(wait.is_p2p for wait in waits):
         # The two ends of a message differ by design. Two ranks that both send, or both receive, are stuck.
         is_deadlock = len(waits) == 2 and waits[0].op == waits[1].op != "COALESCED"
@@ -67,8 +71,8 @@ def among_all_ranks(facts: Facts) -> Finding | None:
     elif most.seq is not None and fewest.seq is not None:
         is_odd = is_alone and len(waits) > 2 and _is_left_behind(fewest, most)
     else:
-        is_odd = most.seq == fewest.seq and most.op != fewest.op
-    return _different(waiting, _odd_ones(waiting, len(waits)), Outcome.HANG, False) if is_odd else None
+        is_odd = most.seq == fewest.seq and bool(most.op and fewest.op) and most.op != fewest.op
+    return _different(waiting, _odd_ones(facts, waiting, len(waits)), Outcome.HANG, False) if is_odd else None
 
 
 def _fingerprints(waits: Sequence[Wait]) -> list[Wait]:
@@ -85,13 +89,17 @@ def _is_left_behind(one: Wait, others: Wait) -> bool:
     return bool(one.group) and (one.seq or 0) < (others.seq or 0) and bool(one.op) and one.op not in _ROOTED
 
 
-def _odd_ones(waiting: Sequence[Waiting], members: int) -> Ranks:
+def _odd_ones(facts: Facts, waiting: Sequence[Waiting], members: int) -> Ranks:
     """The minority. Where the sets are even, all of them; and nobody, if the unseen ranks could tip the scale."""
     most, rest = len(waiting[0].ranks), [rank for each in waiting[1:] for rank in each.ranks]
     unseen, second = max(members - most - len(rest), 0), len(waiting[1].ranks)
     if most > second + unseen or (len(rest) == 1 and most >= 3):
         return tuple(sorted(rest))
-    return tuple(sorted((*waiting[0].ranks, *rest))) if most == second and not unseen else ()
+    return (
+        tuple(sorted((*waiting[0].ranks, *rest)))
+        if most == second and not unseen and facts.has_every_rank
+        else ()
+    )
 
 
 def _different(

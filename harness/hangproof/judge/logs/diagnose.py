@@ -100,7 +100,7 @@ def _no_culprit(facts: Facts) -> Finding | None:
     heard = set(ranks_of([*stuck, *facts.all(Counters)]))
     unseen = tuple(sorted(set(facts.unseen).difference(ranks_of(stuck))))
     is_whole = all(rank in heard or facts.would_have_heard(rank) for rank in unseen)
-    is_whole &= facts.log.is_size_known or not facts.all(Gap)
+    is_whole &= facts.has_every_rank
     has_timed_out = bool(stuck) or any(each.wait.ending in ("timeout", "none") for each in waiting)
     outcome, cause = Outcome.HANG, Cause.STALLED_RANK if unseen else Cause.STALLED_COLLECTIVE
     if waiting and waiting[0].wait.op in logs.STARTING:

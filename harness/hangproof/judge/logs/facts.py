@@ -76,6 +76,11 @@ class Facts:
         """Whether nothing shows that lines are missing, and every wait has its rank."""
         return not self.all(Gap) and all(wait.rank is not None for wait in self.log.waits)
 
+    @cached_property
+    def has_every_rank(self) -> bool:
+        """Whether the job has no ranks but those that the log shows. The highest may have been cut away."""
+        return self.log.is_size_known or not self.all(Gap)
+
     def would_have_heard(self, rank: int) -> bool:
         """Whether a wait of this rank's would be in the log."""
         own = self.exit_of.get(rank)
@@ -97,13 +102,12 @@ def ranks_of(messages: Iterable[Message]) -> Ranks:
 
 
 def in_sets(waits: Iterable[Wait]) -> tuple[Waiting, ...]:
-    """The waits by their call, the largest set first. One that does not say its call joins a set that it may be in."""
+    """The waits by their call, the largest set first. One that says only part of its call joins a set that it may be in."""
     sets: dict[tuple[object, ...], list[Wait]] = {}
     for wait in sorted(waits, key=lambda wait: (not wait.op, not wait.size, wait.ending != "timeout")):
         line = innermost_user_frame(wait.stack) if wait.seq is None else None
         key: tuple[object, ...] = (wait.group, wait.seq, wait.op, wait.size, line)
-        is_only_named = wait.ending == "none" and wait.seq is None  # as the sender of a dump signal
-        if key not in sets and not wait.size and not is_only_named:
+        if key not in sets and not wait.size and (wait.op or wait.seq is not None):
             key = next(
                 (
                     k
