@@ -17,8 +17,9 @@ pytestmark = [pytest.mark.exhaustive, needs_ptrace]
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.multigpu)]
 
 # It trains for STEPS steps, or until there is a file `stop`. With PAUSE, rank 1 waits once for the pipe `go`.
+# PACE keeps the number of steps down, as they are all run again.
 TRAINING = """\
-import os, sys, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 from pathlib import Path
 backend, rank = os.environ["BACKEND"], int(os.environ["RANK"])
 device = torch.device(f"cuda:{rank}" if backend == "nccl" else "cpu")
@@ -41,6 +42,7 @@ while len(losses) < int(os.environ["STEPS"]):
     loss.backward()
     optimizer.step()
     losses.append(loss.item().hex())
+    time.sleep(float(os.environ.get("PACE", 0)))
     stop = torch.tensor(float(os.path.exists("stop")), device=device)
     dist.all_reduce(stop)
     if stop.item():
@@ -83,7 +85,7 @@ def _lines(file):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_100_attaches_to_a_working_job(backend, tmp_path, warm_command):
-    with training(tmp_path, backend, 10**9) as (launcher, _):
+    with training(tmp_path, backend, 10**9, PACE="0.03") as (launcher, _):
         for number in range(100):
             done = warm_command("attach", *["--inject"][: number % 2], "--out", "out", launcher.pid)
             assert report_in(tmp_path / "out")["summary"].startswith("the job is working"), done.stdout

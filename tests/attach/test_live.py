@@ -10,7 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hangproof.attaching import reader
+from hangproof.attaching import injection, reader
+from hangproof.attaching.watching import Watched
+from hangproof.launch import processes
+from hangproof.model.attached import RankSample, ThreadSample
 from live_jobs import attach, needs_ptrace
 from support import HANGPROOF, marked_lines, report_in, wait_until
 
@@ -180,3 +183,16 @@ def test_a_skipped_module_whose_gather_pairs_with_the_next(live_job, tmp_path):
     report = attach("--inject", *live_job(body), cwd=tmp_path)
     assert report["culprit_ranks"] == [1], report["report"]
     assert first_line(report) == ("job.py", marked_lines(tmp_path / "job.py"))
+
+
+@pytest.mark.exhaustive
+def test_an_injection_that_cannot_get_the_gil_is_given_up_and_the_rank_goes_on(live_job, tmp_path):
+    """As if a thread had taken the GIL just after the rank was found to be safely blocked."""
+    os.mkfifo(tmp_path / "go")
+    body = "import ctypes\nwait = ctypes.PyDLL(None).open\nready()\nwait(b'go', 0)\ndist.barrier()\nopen('done', 'w')"
+    (pid,) = live_job(body, nproc=1)
+    others = {thread_id: 0 for thread_id in processes.threads_of(pid) if thread_id != pid}
+    watched = Watched({0: RankSample(0, (ThreadSample(()),), pid=pid)}, 0.0, {0: others})
+    assert injection.fetch(watched, {})[0].reason == "no answer"
+    os.close(os.open(tmp_path / "go", os.O_WRONLY))
+    wait_until((tmp_path / "done").exists)

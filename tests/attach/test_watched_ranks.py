@@ -31,6 +31,13 @@ def produce():
     while True:
         time.sleep(5)
         batches.put(read())
+try:
+    dist.all_reduce(probe)
+except RuntimeError:
+    pass
+while tries < 600:
+    time.sleep(1)
+    tries += 1
 """
 SPINS = {"cpu": 1.0, "wakeups": 100}
 THREAD = library("threading.py:_bootstrap", "threading.py:run")
@@ -80,6 +87,14 @@ WORKING = {
     "it uploads as it exits": rank(
         library("threading.py:_shutdown"), ThreadSample(THREAD + line(5), "thread", moves_data=True)
     ),
+    "it probes its peers": rank(call("all_reduce", 23))._replace(times_out_in=2.0),
+    "it counts its sleeps": asleep(27, 0.5),
+    "its event loop has a timer": rank(
+        line(5) + library("asyncio/runners.py:run", "selectors.py:select"), blocked_in="other", wakes_in=9.0
+    ),
+    "a timer will wake it": rank(
+        line(5), ThreadSample(THREAD, "thread", blocked_in="timed lock", wakes_in=9.0)
+    ),
     "it sleeps": asleep(6, 20.0),
     "it sleeps until a deadline": asleep(10, 0.5),
 }
@@ -91,6 +106,13 @@ def test_a_rank_that_works_is_not_blamed(sample):
     assert (finding.outcome, finding.culprits) == ("inconclusive", ())
     assert "the job is working: rank 1" in report
     assert set(stack_samples.unsafe_to_inject(snapshot_of(WAITS, sample), sources_of(SOURCE))) == {0, 1}
+
+
+@pytest.mark.parametrize(("number", "seconds"), [(23, 1700.0), (3, 2.0)], ids=["far off", "not caught"])
+def test_another_timeout_is_no_way_out(number, seconds):
+    assert (
+        report_of(WAITS, rank(call("all_reduce", number))._replace(times_out_in=seconds))[0].outcome == "hang"
+    )
 
 
 def test_a_sleep_in_the_training_loop_is_no_poll():

@@ -17,7 +17,8 @@ from hangproof.model.errors import UsageError
 
 LOADER_WORKER = "pt_data_worker"  # the name that a DataLoader's worker gives itself
 GLOO_LOOP = "gloo_tcp_loop"  # and that of the thread that serves gloo's sockets
-_BACKEND_THREADS = {GLOO_LOOP: "gloo", "pt_gloo_runloop": "gloo", "pt_nccl_watchdg": "nccl"}
+GLOO_WORKER = "pt_gloo_runloop"  # and of those that run its collectives
+_BACKEND_THREADS = {GLOO_LOOP: "gloo", GLOO_WORKER: "gloo", "pt_nccl_watchdg": "nccl"}
 _GPU_DRIVERS = (b"/libcuda.so", b"/libamdhip64.so", b"/libze_loader.so")
 
 

@@ -81,6 +81,8 @@ def _ask(sample: RankSample, thread_id: int) -> Answer:
     except subprocess.TimeoutExpired:  # it is left to give the thread back, as soon as that has had the GIL
         output = b""
         injector.poll()
+        if injector.stdout:
+            injector.stdout.close()
     try:
         return _parse(output, sample.cwd) if output else Answer(reason="no answer")
     except (ValueError, LookupError, TypeError):

@@ -7,10 +7,19 @@ import struct
 import time
 
 _CALLS = {
-    "x86_64": {35: "nanosleep", 230: "clock_nanosleep", 23: "select", 270: "pselect", 202: "futex"},
-    "aarch64": {101: "nanosleep", 115: "clock_nanosleep", 72: "pselect", 98: "futex"},
+    "x86_64": {
+        35: "nanosleep",
+        230: "clock_nanosleep",
+        23: "select",
+        270: "pselect",
+        202: "futex",
+        232: "epoll",
+        281: "epoll",
+    },
+    "aarch64": {101: "nanosleep", 115: "clock_nanosleep", 72: "pselect", 98: "futex", 22: "epoll"},
 }.get(os.uname().machine, {})
 _TIMER_ABSTIME = 1
+_INT = 0xFFFFFFFF  # the bits of a C int, and so -1
 _FUTEX_COMMAND, _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME = 127, 9, 256
 _TIME = struct.Struct("qq")  # seconds, and their fraction
 
@@ -21,6 +30,9 @@ def seconds_left(pid: int, thread_id: int) -> float | None:
         with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
             number, *arguments = (int(field, 0) for field in file.read().split())
         name, clock = _CALLS.get(number), None
+        if name == "epoll":  # as an event loop does, until its next timer
+            milliseconds = arguments[3] & _INT
+            return None if milliseconds == _INT else milliseconds / 1e3
         if name == "nanosleep":
             address = arguments[0]
         elif name == "clock_nanosleep":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 from hangproof.attaching import ranks, sleeps
-from hangproof.attaching.candidates import GLOO_LOOP, Candidate, thread_names
+from hangproof.attaching.candidates import GLOO_LOOP, GLOO_WORKER, Candidate, thread_names
 from hangproof.attaching.reader import StackReader
 from hangproof.importers.py_spy import Thread
 from hangproof.launch import processes
@@ -99,12 +99,17 @@ def _rank_sample(
         since = usage.since(before.children.get(child, Usage()))
         threads.append(_thread_sample(child, "child", [main], since, seconds))
     # gloo's loop also spins in a hang, over a message that nobody receives.
-    for key in (key for key, name in thread_names(pid).items() if name == GLOO_LOOP and key in used):
+    names = thread_names(pid)
+    for key in (key for key, name in names.items() if name == GLOO_LOOP and key in used):
         if used[key].written <= _DATA_PER_SECOND * seconds:
             del used[key]
     # Children that came and went in between.
     if cpu := after.whole.children_cpu - before.whole.children_cpu:
         threads.append(ThreadSample((), "child", cpu=cpu / seconds))
+    limits = [
+        threads[0].wakes_in,
+        *(sleeps.seconds_left(pid, key) for key in names if names[key] == GLOO_WORKER),
+    ]
     return RankSample(
         rank,
         tuple(threads),
@@ -112,6 +117,7 @@ def _rank_sample(
         has_gpu=process.has_gpu,
         is_stopped=processes.state_of(pid) in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
         values=tuple(_harmless_values(mains[-1])),
+        times_out_in=min(filter(None, limits), default=None),
         backends=" ".join(sorted(process.backends)),
         pid=pid,
         host=socket.gethostname(),

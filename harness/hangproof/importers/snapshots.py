@@ -131,14 +131,26 @@ def _rank(stored: dict[str, Any]) -> RankSample:
         raise ValueError
     groups = tuple((str(name), tuple(map(int, ranks))) for name, ranks in stored.get("groups", ()))
     handling = Raised(str(raised[0]), str(raised[1]), _stack(raised[2])) if raised else None
-    return _with_plain_fields(RankSample(0, threads, values=values, handling=handling, groups=groups), stored)
+    return _with_plain_fields(
+        RankSample(
+            0,
+            threads,
+            values=values,
+            handling=handling,
+            groups=groups,
+            times_out_in=_seconds(stored.get("times_out_in")),
+        ),
+        stored,
+    )
 
 
 def _thread(stored: dict[str, Any]) -> ThreadSample:
-    wakes_in = None if stored["wakes_in"] is None else float(stored["wakes_in"])
-    return _with_plain_fields(ThreadSample(_stack(stored["stack"]), wakes_in=None), stored)._replace(
-        wakes_in=wakes_in
-    )
+    thread = _with_plain_fields(ThreadSample(_stack(stored["stack"])), stored)
+    return thread._replace(wakes_in=_seconds(stored["wakes_in"]))
+
+
+def _seconds(stored: Any) -> float | None:
+    return None if stored is None else float(stored)
 
 
 def _with_plain_fields(example: Plain, stored: dict[str, Any]) -> Plain:

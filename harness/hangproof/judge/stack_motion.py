@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from hangproof.judge import stack_states
 from hangproof.model.attached import Doing, RankSample, State, ThreadSample
 from hangproof.model.frames import Frame, Stack, last_user_index, user_frames
-from hangproof.model.history import RankLog, ThreadStack
+from hangproof.model.history import LONG_TIMEOUT, RankLog, ThreadStack
 from hangproof.model.operations import FORMING_OPS
 from hangproof.model.source import Block, Sources
 
@@ -23,6 +23,7 @@ _NAP = 0.002  # seconds
 _LINES_OF_A_POLL = 3
 # A loop that does one of these gets somewhere as time passes.
 _MAKES_PROGRESS = re.compile(r"\b(time|monotonic|perf_counter|now)(_ns)?\(|\.(put|set|notify\w*)\(|\byield\b")
+_COMPARES, _COUNTS = re.compile(r"^[^#]*[<>]"), re.compile(r"^[^#]*[-+]=")
 
 
 def log_of(sample: RankSample, sources: Sources) -> RankLog:
@@ -58,7 +59,9 @@ def _doing(sample: RankSample, seen: State, waits: Sequence[Stack], sources: Sou
     if main.has_moved or main.moves_data:
         return Doing.WORKING
     if seen.doing == Doing.COLLECTIVE:
-        return Doing.WORKING if _gets_on_in_a_call(sample, seen) else Doing.COLLECTIVE
+        if _gets_on_in_a_call(sample, seen):
+            return Doing.WORKING
+        return Doing.TIMING_OUT if _will_catch_a_timeout(sample, seen, sources) else Doing.COLLECTIVE
     if _is_asleep(main) and not (sample.has_gpu and _naps(main) and not _polls(main, sources)):
         if _polls(main, sources) and not any(
             _is_in_the_same_loop(main.stack, wait, sources) for wait in waits
@@ -97,6 +100,15 @@ def _gets_on_in_a_call(sample: RankSample, seen: State) -> bool:
     return caller.has_run or _has_native_work(sample)
 
 
+def _will_catch_a_timeout(sample: RankSample, seen: State, sources: Sources) -> bool:
+    """A job may probe its peers with a short one."""
+    is_soon = sample.times_out_in is not None and sample.times_out_in < LONG_TIMEOUT and not sample.has_gpu
+    # A `try` further out is mostly one around the whole program.
+    frames = user_frames(seen.stack)[-2:]
+    around = (block for frame in frames for block in sources.blocks(frame))
+    return is_soon and any(block.catches for block in around)
+
+
 def _unless_helped(sample: RankSample, doing: Doing, sources: Sources) -> Doing:
     """The main thread stands still. It may be waiting for a thread or a child that does not."""
     for helper in sample.threads[1:]:
@@ -126,10 +138,17 @@ def _on_an_unknown_line(main: ThreadSample, sources: Sources) -> Doing:
 
 
 def _is_asleep(thread: ThreadSample) -> bool:
-    """In `time.sleep`, or in a wait with a timeout that the user's line has called itself."""
+    """In `time.sleep`, or in a wait of the standard library's that the user's line has given a timeout."""
     below = thread.stack[last_user_index(thread.stack) + 1 :]
-    is_own_wait = 0 < len(below) < len(thread.stack) and all(f.file.endswith("/threading.py") for f in below)
-    return thread.blocked_in == "sleep" or (thread.blocked_in == "timed lock" and is_own_wait)
+    is_own_wait = 0 < len(below) < len(thread.stack) and all(frame.library == "python" for frame in below)
+    return thread.blocked_in == "sleep" or (
+        thread.wakes_in is not None and (is_own_wait or _is_a_timer(thread))
+    )
+
+
+def _is_a_timer(thread: ThreadSample) -> bool:
+    """A `threading.Timer`, which has no frames but `threading`'s."""
+    return thread.kind == "thread" and all(frame.file.endswith("/threading.py") for frame in thread.stack)
 
 
 def _naps(thread: ThreadSample) -> bool:
@@ -140,7 +159,7 @@ def _naps(thread: ThreadSample) -> bool:
 def _polls(thread: ThreadSample, sources: Sources) -> bool:
     """Whether it is in a loop that only waits, or beats: for a file or a flag, or in a library's thread."""
     if not user_frames(thread.stack):
-        return bool(thread.stack) and thread.kind != "main"
+        return bool(thread.stack) and thread.kind != "main" and not _is_a_timer(thread)
     found = _open_loop(thread.stack, sources)
     if found is None:
         return False
@@ -148,6 +167,8 @@ def _polls(thread: ThreadSample, sources: Sources) -> bool:
     lines = [sources.text(frame.file, line) or "" for line in range(loop.header, loop.last + 1)]
     if thread.kind != "main":  # a heartbeat may well write the time
         return not _MAKES_PROGRESS.search(lines[0]) and not any(_hands_over(line) for line in lines)
+    if _COMPARES.search(lines[0]) and any(map(_COUNTS.search, lines)):
+        return False
     is_tight = thread.wakeups > 1 or loop.last - loop.header <= _LINES_OF_A_POLL
     return is_tight and thread.cpu <= _BUSY_BESIDE_A_WAIT and not any(map(_MAKES_PROGRESS.search, lines))
 

@@ -19,7 +19,7 @@ from hangproof.model.source import Sources
 from hangproof.model.verdict import Outcome
 
 _MOST_VALUES = 5
-_MOVING = (Doing.WORKING, Doing.SLEEPING)
+_MOVING = (Doing.WORKING, Doing.SLEEPING, Doing.TIMING_OUT)
 
 
 def history_of(snapshot: Snapshot, sources: Sources) -> History:
@@ -94,7 +94,7 @@ def _is_the_rank(values: Mapping[int, Value], snapshot: Snapshot) -> bool:
 
 
 def _working(history: History, snapshot: Snapshot, sets: list[Alike]) -> Finding:
-    sets.sort(key=lambda each: (each.state.doing != Doing.WORKING, each.state.doing != Doing.SLEEPING))
+    sets.sort(key=lambda each: (each.state.doing != Doing.WORKING, each.state.doing not in _MOVING))
     is_asleep = sets[0].state.doing == Doing.SLEEPING
     wakes_in = (
         stack_motion.seconds_to_wake(snapshot.ranks[sets[0].ranks[0]], history.sources) if is_asleep else None

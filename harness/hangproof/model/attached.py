@@ -56,6 +56,7 @@ class RankSample(NamedTuple):
     values: tuple[Local, ...] = ()
     handling: Raised | None = None  # in flight on the main thread. Only `--inject` sees it
     groups: tuple[tuple[str, Ranks], ...] = ()  # each with its members. Only `--inject` sees these too
+    times_out_in: float | None = None  # the seconds until a wait of gloo's gives up
     backends: str = ""  # those whose threads it has, separated by spaces
     pid: int = 0
     host: str = ""
@@ -91,6 +92,7 @@ class Doing(Enum):
     BLOCKED = auto()  # on something of its own host: a lock, a queue, a file, a child
     POLLING = auto()
     SLEEPING = auto()
+    TIMING_OUT = auto()  # in a call that is about to raise, inside a `try`
     STOPPED = auto()
     EXITING = auto()
     EXITED = auto()

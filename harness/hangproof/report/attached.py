@@ -39,6 +39,7 @@ _VERBS = {
     Doing.BLOCKED: ("stands still outside any collective", "stand still outside any collective"),
     Doing.POLLING: ("polls in a loop", "poll in a loop"),
     Doing.SLEEPING: ("sleeps", "sleep"),
+    Doing.TIMING_OUT: ("is about to catch a timeout", "are about to catch a timeout"),
     Doing.STOPPED: ("is stopped by a signal or a debugger", "are stopped by a signal or a debugger"),
     Doing.EXITING: ("has finished but cannot exit", "have finished but cannot exit"),
     Doing.EXITED: ("has exited", "have exited"),
@@ -208,7 +209,7 @@ def _name_call(state: State) -> str:
 
 def _name_state(state: State) -> str:
     words = {Doing.DEVICE: "spinning", Doing.STORE: "store", Doing.UNKNOWN: "no known wait"}
-    return _name_call(state) or words.get(state.doing, state.doing.name.lower())
+    return _name_call(state) or words.get(state.doing, state.doing.name.lower().replace("_", " "))
 
 
 def _chain(state: State) -> str:
