@@ -1,6 +1,6 @@
 """Pick out the parts of a log that are worth reading line by line, in bounded time and memory.
 
-Python parses about 100,000 lines a second, and searches for a string a hundred times as fast. So only the text
+Python parses some 30,000 lines a second, and searches for a string a hundred times as fast. So only the text
 around a marker is parsed. Each marker has a budget, so that a flood of one kind of message hides no other kind.
 The end of the log, where the failure usually is, is searched whatever is left of the budgets.
 """
@@ -23,8 +23,8 @@ _MARKERS = (
 )
 _BEFORE, _AFTER = 2000, 8000  # characters around a marker
 _START, _LAST = 1 << 20, 1 << 18  # characters at either end, which are parsed whole
-_END = 6 << 20
-_EACH_BUDGET, _TOTAL_BUDGET = 12 << 20, 24 << 20
+_END = 4 << 20
+_EACH_BUDGET, _TOTAL_BUDGET = 6 << 20, 14 << 20
 _LINE_COST = 100  # in characters: short lines take longer than their length says
 _LEAST_SHARE = 1 / 256
 

@@ -102,7 +102,7 @@ def ranks_of(messages: Iterable[Message]) -> Ranks:
 
 
 def in_sets(waits: Iterable[Wait]) -> tuple[Waiting, ...]:
-    """The waits by their call, the largest set first. One that says only part of its call joins a set that it may be in."""
+    """The waits by their call, the largest set first. One that says only part of its call joins a like one."""
     sets: dict[tuple[object, ...], list[Wait]] = {}
     for wait in sorted(waits, key=lambda wait: (not wait.op, not wait.size, wait.ending != "timeout")):
         line = innermost_user_frame(wait.stack) if wait.seq is None else None
