@@ -44,6 +44,11 @@ def test_a_call_under_a_condition_on_the_rank_is_extra():
     assert summary(judged(call("all_reduce", 6), call("barrier", 7))) == ("hang", "extra-collective", (0,), 6)
 
 
+def test_a_call_on_a_subgroup_belongs_under_a_condition_on_the_rank():
+    source = SOURCE.replace("(best)", "(best, group=leaders)")
+    assert judged(call("all_reduce", 6), call("barrier", 7), source=source).culprits == ()
+
+
 def test_of_two_ranks_in_different_calls_neither_is_named_without_a_reason():
     found = judged(call("all_reduce", 6), call("barrier", 7), source=None)
     assert summary(found) == ("hang", "different-collectives", (), 6)

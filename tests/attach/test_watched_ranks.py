@@ -161,6 +161,21 @@ def test_hosts_that_spin_in_different_collectives_hang():
     assert report_of(on_a_gpu(call("barrier", 14)), on_a_gpu(line(2) + BACKWARD))[0].outcome == "hang"
 
 
+@pytest.mark.parametrize("blocked_in", ["sleep", "other"])
+def test_hooks_that_spin_in_different_places_of_one_backward_hang(blocked_in):
+    stacks = [
+        library(f"torch/distributed/fsdp/_fsdp_collectives.py:{name}") for name in ("unshard", "reduce")
+    ]
+    hooks = [ThreadSample(stack, "thread", blocked_in=blocked_in, **SPINS) for stack in stacks]
+    assert report_of(*(rank(line(2) + BACKWARD, hook, has_gpu=True) for hook in hooks))[0].outcome == "hang"
+
+
+def test_hosts_that_ran_past_a_collective_for_one_rank_hang():
+    source = "if rank == 0:\n    dist.all_reduce(best)\nprint(loss.item())"
+    finding = attached.judge(snapshot_of(*[on_a_gpu(line(3))] * 2), [], sources_of(source)).finding
+    assert (finding.outcome, finding.culprits, finding.places[0].frame.line) == ("hang", (), 2)
+
+
 def test_gloo_ranks_that_sleep_in_one_call_hang():
     finding, _ = report_of(*[rank(line(2) + BACKWARD)] * 2)
     assert (finding.outcome, finding.cause, finding.culprits) == ("hang", "stalled-collective", ())

@@ -34,10 +34,10 @@ def state_of(log: RankLog, sources: Sources) -> State:
         return State(Doing.EXITED)
     main = state_at(log.main_stack, sources)
     if main.doing in (Doing.BLOCKED, Doing.EXITING) and _waits_for_a_thread(main.stack):
-        others = (state_at(entry.stack, sources) for entry in log.stacks if entry.thread == "thread")
+        others = (state_at(entry.stack, sources) for entry in log.stacks if entry.kind == "thread")
         return next((other for other in others if other.doing == Doing.COLLECTIVE), main)
     if main.op == BACKWARD:  # on a GPU, its hooks run on a thread of autograd's
-        hooks = (entry.stack for entry in log.stacks if entry.thread == "thread" and is_native(entry.stack))
+        hooks = (entry.stack for entry in log.stacks if entry.kind == "thread" and is_native(entry.stack))
         if hook := next(filter(_communicating_frame, hooks), None):
             return state_at(main.stack + hook, sources)
     return main

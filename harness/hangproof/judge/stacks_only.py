@@ -7,6 +7,7 @@ or apart from most of the job.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from hangproof import frameworks
@@ -27,6 +28,7 @@ from hangproof.model.verdict import Outcome
 HELD = (Doing.BLOCKED, Doing.STORE, Doing.POLLING, Doing.STOPPED)
 LEFT = (Doing.EXITING, Doing.EXITED)
 _WAITING = (Doing.COLLECTIVE, Doing.DEVICE)
+_NAMES_A_GROUP = re.compile(r"[^#]*\bgroup\s*=")
 _ADVICE: dict[Blocker | None, attached.Advice] = {
     None: "",
     Blocker.EMPTY_QUEUE: "empty queue",
@@ -174,6 +176,8 @@ def _condition_on_the_rank(history: History, these: Alike, sets: Sequence[Alike]
     stack, sources = these.state.stack, history.sources
     if (these.state.doing != Doing.COLLECTIVE and not these.state.queued) or these.state.op == DESTROY:
         return None
+    if any(_NAMES_A_GROUP.match(sources.text(f.file, f.line) or "") for f in user_frames(stack)[-1:]):
+        return None  # only its members are meant to call
     others = [each.state.stack for each in sets if each is not these]
     passed = {frame for other in others for frame in _rank_conditions(history, other)}
     for frame in _rank_conditions(history, stack):
