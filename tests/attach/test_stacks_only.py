@@ -59,6 +59,11 @@ def test_the_rank_that_is_apart_from_most_is_named_as_a_guess():
     assert (found.culprits, found.is_blame_observed) == ((3,), False)
 
 
+def test_a_condition_on_the_rank_around_what_most_do_does_not_turn_the_blame():
+    source = SOURCE.replace("rank == 0", "rank != 3")
+    assert judged(*[call("all_reduce", 6)] * 3, call("barrier", 7), source=source).culprits == (3,)
+
+
 def test_most_of_those_seen_are_not_most_of_the_job():
     assert judged(*[call("all_reduce", 3)] * 2, call("barrier", 7), *[None] * 5).culprits == ()
 

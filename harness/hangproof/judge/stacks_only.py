@@ -150,7 +150,7 @@ def _apart(history: History, sets: list[Alike]) -> Finding:
     elif len(guarded) == 1 and 2 * len(guarded[0].ranks) <= sum(len(each.ranks) for each in sets):
         cause, odd = Cause.EXTRA_COLLECTIVE, guarded[0]
     else:
-        stands_out = len(sets) == 2 and _is_a_minority(history, sets[0], sets) and not guarded
+        stands_out = len(sets) == 2 and _is_a_minority(history, sets[0], sets)
         odd = sets[0] if stands_out and not _parted_in_a_framework(*sets) else None
     if any(each.state.doing in LEFT for each in sets) and cause == Cause.DIFFERENT_COLLECTIVES:
         cause = Cause.SKIPPED_COLLECTIVE
