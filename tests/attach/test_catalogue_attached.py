@@ -14,6 +14,7 @@ LINE_IS_NOT_HELD = {
     "new_group_members_only",
     "swallowed_exception",
     "trainer_callback_stops_one_rank",
+    "zero3_skipped_module",  # its parameters were gathered ahead
 }
 # It does not hold the forming of a group, and under NCCL the second one's culprit has exited.
 RANK_IS_NOT_HELD = {
@@ -44,6 +45,8 @@ def test_a_bug_that_blocks(scenario, backend, tmp_path):
     assert read["outcome"] == "hang" or case in NEEDS_THE_RECORDER, read["report"]
     assert read["culprit_ranks"] in ([], culprits), read["report"]
     assert injected["outcome"] == "hang", injected["report"]
+    if scenario.name == "zero3_skipped_module":  # the two calls show no odd side, so both ranks are named
+        culprits = [0, 1]
     assert injected["culprit_ranks"] == culprits or (
         case in RANK_IS_NOT_HELD and not injected["culprit_ranks"]
     )
