@@ -27,7 +27,7 @@ test-full: install
 
 test-exhaustive: install $(EXTRA)
 	$(BIN)/pytest -n 2 -m exhaustive
-	PYTHONPATH=$(EXTRA) $(BIN)/pytest -m exhaustive -k zero3
+	PYTHONPATH=$(EXTRA) $(BIN)/pytest -m exhaustive -k 'zero3 or deepspeed'
 
 # Without ONLY, the runs of tests that no longer exist go too.
 record: install $(EXTRA)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import dumps, judging, launching, naming, overhead
+from benchmarks import attaching, dumps, judging, launching, logs, naming, overhead
 
 BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "tests": launching.further_tests,
@@ -21,6 +21,8 @@ BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "supervisor": overhead.supervisor_cost,
     "judge": judging.many_ranks,
     "dumps": dumps.many_dumps,
+    "logs": logs.large_logs,
+    "attach": attaching.attach_time,
     "culprits": naming.culprit_lines,
     "hunt": launching.hunt_rate,
     "long": overhead.long_job,

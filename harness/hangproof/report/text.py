@@ -36,7 +36,8 @@ def render(history: History, finding: Finding, cwd: str, page: str | None) -> Do
         answer.append(indented(explanation))
     if not finding.raised and not shows_stacks and not chains:
         answer += [
-            indented(f"See also {name_frame(f, cwd)} (rank {rank}).") for rank, f in finding.places[1:]
+            indented(f"See also {name_frame(frame, cwd)}{f' (rank {rank})' if rank >= 0 else ''}.")
+            for rank, frame in finding.places[1:]
         ]
 
     advice = [indented(f"Fix: {fix}")._replace(emphasis=len("  Fix:"))] if fix else []

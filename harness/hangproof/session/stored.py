@@ -18,7 +18,7 @@ from hangproof.model.notes import NoSource
 from hangproof.runs import loading
 from hangproof.runs.folder import PAGE, REPORT, RunFolder, is_our_page, runs_in
 from hangproof.runs.node import NodeState
-from hangproof.session import attached, logs
+from hangproof.session import attached
 from hangproof.session.result import Result, judge_run, write_up
 
 
@@ -28,6 +28,8 @@ def explain(paths: Sequence[Path], out: Path | None = None) -> Result:
         return result
     nodes, dumps, log_paths = _find(paths)
     if log_paths:
+        from hangproof.session import logs  # its many patterns are slow to compile
+
         return write_up(
             logs.judge(log_paths), RunFolder(out or log_paths[0].absolute().parent), new_page=bool(out)
         )
