@@ -22,8 +22,9 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not (slow or exhaustive or releases)"
 
+# Three at a time, as many of these wait for a limit to run out.
 test-full: install
-	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not releases"
+	$(BIN)/pytest -n 3 --dist worksteal -m "slow and not releases"
 
 test-exhaustive: install $(EXTRA)
 	$(BIN)/pytest -n 2 -m exhaustive

@@ -52,5 +52,5 @@ def tier_of(item):
         is_the_demo = (item.originalname, scenario.name) == ("test_the_bug_blocks", "log_dir_rank_zero")
         return "slow" if needs_a_new_python or is_the_demo else "exhaustive"
     if "gloo-4ranks" in item.name:  # tests/judge replays all of these
-        return "exhaustive" if scenario.needs_lightning else "slow"
+        return "exhaustive"
     return None

@@ -4,10 +4,9 @@ import pytest
 
 from generated_jobs import GeneratedJob, assert_judged_as_the_model_says
 
-SEEDS = range(30)
+SEEDS = [pytest.param(n, marks=pytest.mark.slow if n < 10 else pytest.mark.exhaustive) for n in range(30)]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_verdict_agrees_with_the_model(run_job, seed):
     assert_judged_as_the_model_says(seed, run_job)

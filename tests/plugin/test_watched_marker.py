@@ -113,7 +113,7 @@ def test_each_way_that_a_watched_test_can_end(warm_pytester):
     assert set(processes_in(pytester.path)) <= fork_servers
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lightnings_own_launchers(pytester, monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     pytester.makepyfile(test_job=LIGHTNING)

@@ -111,8 +111,14 @@ WARM = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("launcher", COLD.values(), ids=COLD)
+def tier_of(name):
+    """These are the costliest, and "ddp" and "mp.spawn" start their ranks in the same ways."""
+    return pytest.mark.exhaustive if name in ("ddp_spawn", "accelerate") else pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "launcher", [pytest.param(COLD[name], id=name, marks=tier_of(name)) for name in COLD]
+)
 def test_a_hang_is_named_after_a_cold_start(watch, tmp_path, launcher):
     assert_hangs_at_the_marked_line(watch(launcher(tmp_path)))
 
