@@ -13,4 +13,4 @@ def test_the_verdict_agrees_with_the_model(run_job, seed):
 
 
 def test_the_seeds_give_both_kinds_of_job():
-    assert 10 <= sum(GeneratedJob(seed).finishes() for seed in SEEDS) <= 20
+    assert 10 <= sum(GeneratedJob(seed).finishes() for seed in range(len(SEEDS))) <= 20
