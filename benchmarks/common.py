@@ -14,6 +14,12 @@ JOBS = Path(__file__).parent / "jobs"
 HANGPROOF = [sys.executable, "-m", "hangproof"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 ROUNDS = 5
+_MEASURING = """
+import resource, subprocess, sys, time
+start = time.monotonic()
+subprocess.run(sys.argv[1:])
+print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def spread(values: Sequence[float], unit: str, digits: int = 2) -> str:
@@ -41,6 +47,19 @@ def quietly(argv: Sequence[object], cwd: Path, **options: Any) -> None:
     done = subprocess.run(list(map(str, argv)), cwd=cwd, capture_output=True, text=True, **options)
     if done.returncode:
         raise SystemExit(f"{' '.join(done.args)} exited with {done.returncode}:\n{done.stderr[-3000:]}")
+
+
+def measured_alone(argv: Sequence[str]) -> tuple[str, float, float]:
+    """What a command prints, its seconds, and its peak memory in MB.
+
+    A small process is in between: a child's peak starts from its parent's, and we have imported torch.
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", _MEASURING, *argv], capture_output=True, text=True, check=True
+    )
+    printed, _, figures = done.stdout.rstrip().rpartition("\n")
+    seconds, kilobytes = map(float, figures.split())
+    return printed, seconds, kilobytes / 1000
 
 
 def timed(argv: Sequence[object], cwd: Path) -> float:

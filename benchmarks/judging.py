@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import random
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import HANGPROOF, compare
+from benchmarks.common import HANGPROOF, compare, measured_alone
 from hangproof.ledger import records, ring
 from hangproof.ledger.writer import Writer
 from hangproof.model.ending import Ending
@@ -23,13 +21,6 @@ _CULPRIT = 7
 _TENSOR_PARALLEL = 8
 _CALLS_IN_A_STEP = 10
 _RUNS_AHEAD = 20  # calls that a host queues after the one that its GPU is stuck in
-# A small process in between: a child's peak memory starts from its parent's, and we have imported torch.
-_MEASURING = """
-import resource, subprocess, sys, time
-start = time.monotonic()
-subprocess.run(sys.argv[1:])
-print(time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 _FRAMEWORK = tuple(Frame("/lib/site-packages/torch/module.py", line, "call", "torch") for line in range(20))
 
 Record = Callable[[Writer, int, int, int], None]  # a ledger, its rank, and the numbers of ranks and of calls
@@ -59,14 +50,11 @@ def many_ranks(scratch: Path) -> None:
 
 
 def _explain(run: Path) -> tuple[float, float]:
-    argv = [sys.executable, "-c", _MEASURING, *HANGPROOF, "explain", str(run)]
-    headline, *_, figures = subprocess.run(
-        argv, capture_output=True, text=True, check=True
-    ).stdout.splitlines()
+    printed, seconds, megabytes = measured_alone([*HANGPROOF, "explain", str(run)])
+    headline = printed.partition("\n")[0]
     if not headline.startswith("HANG") or f"): rank {_CULPRIT} " not in headline:
         raise SystemExit(f"the generated run was misjudged: {headline}")
-    seconds, kilobytes = map(float, figures.split())
-    return seconds, kilobytes / 1000
+    return seconds, megabytes
 
 
 def _generate(scratch: Path, ranks: int, collectives: int, record: Record, ending: Ending) -> Path:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.common import HANGPROOF, compare
+from benchmarks.common import HANGPROOF, compare, measured_alone
 
 _BYTES, _BLOCK, _RANKS, _CULPRIT = 10**9, 1 << 20, 8, 5
 _READING = (
@@ -55,9 +52,8 @@ def large_logs(scratch: Path) -> None:
         }
         results = {name: _measure(*command) for name, command in commands.items()}
         compare(f"1 GB of {form} (target: 30 s)", {name: [each[0]] for name, each in results.items()}, "s")
-        compare("the same, in CPU time", {name: [each[1]] for name, each in results.items()}, "s")
         print(
-            f"  peak memory of explain: {results['hangproof explain'][2]:.0f} MB (target: 200 MB)", flush=True
+            f"  peak memory of explain: {results['hangproof explain'][1]:.0f} MB (target: 200 MB)", flush=True
         )
         log.unlink()
 
@@ -74,13 +70,8 @@ def _write(log: Path, piece: Callable[[int], str]) -> None:
         file.write(_FAILURE.encode())
 
 
-def _measure(argv: list[str], expected: str) -> tuple[float, float, float]:
-    """Seconds on the clock, seconds of CPU, and the peak of memory in MB."""
-    start = time.monotonic()
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout
-        printed = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
+def _measure(argv: list[str], expected: str) -> tuple[float, float]:
+    printed, seconds, megabytes = measured_alone(argv)
     if not printed.startswith(expected):
         raise SystemExit(f"the generated log was misjudged: {printed[:300]}")
-    return time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return seconds, megabytes
