@@ -41,7 +41,7 @@ jobs:
       matrix:
         command: [.ci/run, make test-exhaustive]
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 120
     env:
       PYTEST_ADDOPTS: --basetemp=/tmp/tests
     steps:

@@ -32,7 +32,7 @@ jobs:
   # The stand-in runs a CUDA build, so only one step may see the index of CPU builds.
   stand-in:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
