@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from hangproof.importers.flight_recorder.dump import MAX_RANKS
 from hangproof.ledger import plain_files
+from hangproof.ledger.records import decode_stack
 from hangproof.model.attached import Local, NoDumpReason, NotInjected, RankSample, Snapshot, ThreadSample
 from hangproof.model.errors import HangproofError, UsageError
-from hangproof.model.frames import Frame, Stack
 from hangproof.model.operations import Raised
 from hangproof.runs.folder import RunFolder
 
@@ -130,7 +130,7 @@ def _rank(stored: dict[str, Any]) -> RankSample:
     if threads[0].kind != "main":
         raise ValueError
     groups = tuple((str(name), tuple(map(int, ranks))) for name, ranks in stored.get("groups", ()))
-    handling = Raised(str(raised[0]), str(raised[1]), _stack(raised[2])) if raised else None
+    handling = Raised(str(raised[0]), str(raised[1]), decode_stack(raised[2])) if raised else None
     return _with_plain_fields(
         RankSample(
             0,
@@ -145,7 +145,7 @@ def _rank(stored: dict[str, Any]) -> RankSample:
 
 
 def _thread(stored: dict[str, Any]) -> ThreadSample:
-    thread = _with_plain_fields(ThreadSample(_stack(stored["stack"])), stored)
+    thread = _with_plain_fields(ThreadSample(decode_stack(stored["stack"])), stored)
     return thread._replace(wakes_in=_seconds(stored["wakes_in"]))
 
 
@@ -158,12 +158,6 @@ def _with_plain_fields(example: Plain, stored: dict[str, Any]) -> Plain:
     kinds = {name: type(value) for name, value in example._asdict().items() if name in stored}
     return example._replace(
         **{name: kind(stored[name]) for name, kind in kinds.items() if kind in (int, float, bool, str)}
-    )
-
-
-def _stack(stored: Iterable[Any]) -> Stack:
-    return tuple(
-        Frame(str(file), int(line), str(function), str(library)) for file, line, function, library in stored
     )
 
 

@@ -100,6 +100,11 @@ def runs_in(parent: Path) -> list[RunFolder]:
     return [RunFolder(parent / name) for name in sorted(names, key=lambda name: (len(name), name))]
 
 
+def runs_under(path: Path) -> list[RunFolder]:
+    """Those in a folder that a user may name: an --out folder, `.hangproof`, or a working folder."""
+    return [run for parent in (path, path / "runs", path / ".hangproof/runs") for run in runs_in(parent)]
+
+
 def prepare_out(out: Path) -> Path:
     """Make the folder, and take away the copy of an earlier run's report."""
     out = out.absolute()

@@ -19,7 +19,7 @@ from hangproof.model.errors import HangproofError, UsageError
 from hangproof.model.findings import Finding
 from hangproof.model.history import History
 from hangproof.model.notes import AboutAttach, EditedSource, Note, Unreadable
-from hangproof.runs.folder import PAGE, REPORT, SOURCES, RunFolder, is_our_page, runs_in
+from hangproof.runs.folder import PAGE, REPORT, SOURCES, RunFolder, is_our_page, runs_under
 from hangproof.runs.sources import SourceStore
 from hangproof.session.result import Result, write_up
 
@@ -116,7 +116,7 @@ def _notes(snapshot: Snapshot, live: History, finding: Finding) -> Iterator[Note
 def _folder_at(path: Path) -> RunFolder | None:
     """The folder itself, or the latest in a folder of runs, if `attach` wrote that."""
     path = path.parent if path.name in (REPORT, PAGE, snapshots.FILE) and path.is_file() else path
-    inside = [run for parent in (path, path / "runs", path / ".hangproof/runs") for run in runs_in(parent)]
+    inside = runs_under(path)
     latest = RunFolder(path) if snapshots.is_in(RunFolder(path)) or not inside else inside[-1]
     return RunFolder(Path(os.path.realpath(latest.path))) if snapshots.is_in(latest) else None
 

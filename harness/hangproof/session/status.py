@@ -16,7 +16,7 @@ from hangproof.ledger import exits, plain_files, records
 from hangproof.model.errors import HangproofError, UsageError
 from hangproof.model.status import JobStatus
 from hangproof.runs import loading
-from hangproof.runs.folder import REPORT, RunFolder, runs_in
+from hangproof.runs.folder import REPORT, RunFolder, runs_under
 from hangproof.runs.identity import RankIdentity
 from hangproof.runs.index import LedgerIndex
 from hangproof.runs.node import NODE, NodeState, ProcessStatus
@@ -37,8 +37,7 @@ def running_jobs(path: Path | None) -> list[JobStatus]:
 
 
 def _runs_in(path: Path) -> list[RunFolder]:
-    inside = [run for parent in (path, path / "runs", path / ".hangproof/runs") for run in runs_in(parent)]
-    return [run for run in (*inside, RunFolder(path)) if run.ledgers.is_dir()]
+    return [run for run in (*runs_under(path), RunFolder(path)) if run.ledgers.is_dir()]
 
 
 def _runs_with_open_ledgers() -> list[RunFolder]:

@@ -16,7 +16,7 @@ from hangproof.model.ending import Ending
 from hangproof.model.errors import UsageError
 from hangproof.model.notes import NoSource
 from hangproof.runs import loading
-from hangproof.runs.folder import PAGE, REPORT, RunFolder, is_our_page, runs_in
+from hangproof.runs.folder import PAGE, REPORT, RunFolder, is_our_page, runs_under
 from hangproof.runs.node import NodeState
 from hangproof.session import attached
 from hangproof.session.result import Result, judge_run, write_up
@@ -93,10 +93,7 @@ def _nodes_in(path: Path) -> list[RunFolder]:
     if not os.path.exists(path):
         raise UsageError(f"no such folder or file: {path}")
     path = path.parent if path.is_file() and path.name in (REPORT, PAGE) else path
-    inside = [
-        folder for parent in (path, path / "runs", path / ".hangproof/runs") for folder in runs_in(parent)
-    ]
-    runs = [folder for folder in (*inside, RunFolder(path)) if os.path.isdir(folder.ledgers)]
+    runs = [folder for folder in (*runs_under(path), RunFolder(path)) if os.path.isdir(folder.ledgers)]
     # A working folder may hold both today's dumps and last week's runs.
     if not runs or (runs[-1].path.parent not in (path, path.parent) and files.in_folder(path)):
         return []
