@@ -42,12 +42,13 @@ def find(history: History, most_calls: int = MOST_CALLS) -> tuple[SlowRank, ...]
     if each < _FEWEST_TIMES:
         return ()
     calls = {rank: list(islice(reversed(log.calls), each))[::-1] for rank, log in history.ranks.items()}
+    late = filter(None, map(_slow_rank, _arrivals(history, calls).values()))
     found = (
-        _slow_rank(arrivals)
-        for rank, arrivals in _arrivals(history, calls).items()
-        if not _has_untimed_waits(history, history.ranks[rank], calls[rank])
+        slow
+        for slow in late
+        if not _has_untimed_waits(history, history.ranks[slow.call.rank], calls[slow.call.rank])
     )
-    return tuple(sorted(filter(None, found), key=lambda slow: -slow.seconds))
+    return tuple(sorted(found, key=lambda slow: -slow.seconds))
 
 
 def _arrivals(history: History, calls: dict[int, list[Call]]) -> dict[int, list[_Arrival]]:
