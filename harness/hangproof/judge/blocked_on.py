@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hangproof.model.causes import Blocker
+from hangproof.model.blockers import Blocker
 from hangproof.model.findings import Place
 from hangproof.model.frames import innermost_user_frame, last_user_index
 from hangproof.model.history import History, ThreadStack

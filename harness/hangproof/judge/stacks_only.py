@@ -18,7 +18,7 @@ from hangproof.judge.places import Candidate, current_lines, places_of
 from hangproof.judge.stack_states import BACKWARD, DESTROY
 from hangproof.model import attached
 from hangproof.model.attached import Alike, Doing, State
-from hangproof.model.causes import Blocker, Cause, OnStacks
+from hangproof.model.causes import Cause, OnStacks
 from hangproof.model.findings import Finding
 from hangproof.model.frames import Frame, Stack, innermost_user_frame, user_frames
 from hangproof.model.history import History
@@ -29,12 +29,6 @@ HELD = (Doing.BLOCKED, Doing.STORE, Doing.POLLING, Doing.STOPPED)
 LEFT = (Doing.EXITING, Doing.EXITED)
 _WAITING = (Doing.COLLECTIVE, Doing.DEVICE)
 _NAMES_A_GROUP = re.compile(r"[^#]*\bgroup\s*=")
-_ADVICE: dict[Blocker | None, attached.Advice] = {
-    None: "",
-    Blocker.EMPTY_QUEUE: "empty queue",
-    Blocker.FULL_QUEUE: "full queue",
-    Blocker.LOCK_IN_FORKED_CHILD: "lock in a forked child",
-}
 
 
 def diagnose_stacks(history: History) -> Finding:
@@ -121,7 +115,7 @@ def _held_up(history: History, held: list[Alike], sets: list[Alike]) -> Finding:
 
     blocker = blocker_at(history, places[0]) if places else None
     causes = {Doing.STORE: Cause.STORE_WAIT, Doing.EXITING: Cause.BLOCKED_EXIT}
-    found = attached.HeldUp((*held, *rest), _ADVICE[blocker])
+    found = attached.HeldUp((*held, *rest), blocker)
     evidence = OnStacks(causes.get(held[0].state.doing, Cause.STALLED_RANK), found, is_observed=True)
     return Finding(Outcome.HANG, evidence, False, () if is_everyone else ranks, places)
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from hangproof.model.blockers import Blocker
 from hangproof.model.frames import Frame, Stack
 from hangproof.model.operations import Raised
 
 Ranks = tuple[int, ...]
 Value = int | float | bool | None
-Advice = Literal["", "empty queue", "full queue", "lock in a forked child"]
 # Why a rank gave no Flight Recorder dump.
 NoDumpReason = Literal[
     "job is working", "not blocked", "GIL is held", "no answer", "recorder is off", "failed"
@@ -129,7 +129,7 @@ class HeldUp(NamedTuple):
     """The first set of ranks stands still outside any collective."""
 
     sets: tuple[Alike, ...]
-    advice: Advice = ""
+    blocker: Blocker | None = None
 
 
 class Apart(NamedTuple):

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
 
 from hangproof.model import attached, logs
+from hangproof.model.blockers import Blocker
 from hangproof.model.choices import Slug
 from hangproof.model.decisions import Decision
 from hangproof.model.faults import Fault
@@ -166,14 +166,6 @@ class FirstBatch:
 # Ranks that stand still. `seconds` is the limit that ran out.
 
 HoldUpCause = Literal[Cause.STALLED_RANK, Cause.STORE_WAIT, Cause.BLOCKED_EXIT]
-
-
-class Blocker(Enum):
-    """What a stalled line waits for."""
-
-    EMPTY_QUEUE = auto()
-    FULL_QUEUE = auto()
-    LOCK_IN_FORKED_CHILD = auto()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from hangproof.model.frames import Stack
 from hangproof.model.operations import Raised
 
 Ranks = tuple[int, ...]
+Basis = Literal["counters", "named", "silence", "watchdog", "gone"]  # for saying that a rank never arrived
 DEFAULT_GROUP = "0"
 RENDEZVOUS = "torchrun's rendezvous"
 STARTING = ("init_process_group", RENDEZVOUS)
@@ -160,7 +161,7 @@ class Waiting(NamedTuple):
 
 class NeverArrived(NamedTuple):
     late: Ranks
-    basis: Literal["counters", "named", "silence", "watchdog", "gone"]
+    basis: Basis
     waiting: tuple[Waiting, ...]
     has_line: bool  # of the late ranks' own
     cited: tuple[Cited, ...]

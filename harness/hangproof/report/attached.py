@@ -12,21 +12,12 @@ from hangproof.model.frames import user_frames
 from hangproof.model.operations import P2P_OPS
 from hangproof.model.wording import join_words, name_ranks
 from hangproof.report.document import Line, align, indented
-from hangproof.report.phrases import Words
+from hangproof.report.phrases import PAIR_UP, START_EVERY_RANK, UNBLOCK, Words
 
 _MOST_NAMED = 3  # sets of ranks, in a sentence
 _MOST_ROWS = 16
 _MOST_FRAMES = 4
 _LOOK_AGAIN = "If it may only be slow, look again later."
-_UNBLOCK = {
-    "": "see what that line waits for.",
-    "empty queue": "that line waits on an empty queue. Have its producer put in every item that is asked for.",
-    "full queue": "that line waits on a full queue. Keep its consumer running until the last item is in.",
-    "lock in a forked child": (
-        "that line takes a lock in a forked process, where it stays locked if a thread held it at the fork. "
-        'Start the process with "spawn" (a DataLoader\'s multiprocessing_context), or join such threads first.'
-    ),
-}
 _SPINNING = (
     "A host spins while it waits for its GPU. That may be in a long kernel, "
     "or in a collective that cannot finish."
@@ -57,13 +48,14 @@ def describe(found: attached.Found) -> Words:
             is_awaited = any(each.state.doing != Doing.WORKING for each in sets)
             why = "A rank that loops for ever is busy too. Look again later, to see whether it has got any further."
             return Words(f"the job is working: {doing}", "", why if is_awaited else "")
-        case attached.HeldUp(sets, advice):
+        case attached.HeldUp(sets, blocker):
+            unblock = UNBLOCK[blocker] if blocker else "see what that line waits for."
             fixes = {
                 Doing.STORE: "set the key on every path that its owner can take.",
                 Doing.EXITING: "stop the threads and child processes that are still running, or make them daemons.",
                 Doing.STOPPED: "let it go on, with `kill -CONT` or in the debugger.",
             }
-            return Words(doing, fixes.get(sets[0].state.doing, f"{_UNBLOCK[advice]} {_LOOK_AGAIN}"))
+            return Words(doing, fixes.get(sets[0].state.doing, f"{unblock} {_LOOK_AGAIN}"))
         case attached.Apart(sets, condition):
             return _apart(doing, sets, condition.line if condition else None)
         case attached.Together(sets, unseen):
@@ -134,9 +126,7 @@ def _apart(doing: str, sets: Sequence[Alike], condition: int | None) -> Words:
         )
         return Words(doing, fix, f"{why} {hidden.explanation}" if hidden else why)
     if any(each.state.op in P2P_OPS for each in sets):
-        return Words(
-            doing, "give each send a recv with the same tag, and have one side receive first or use isend."
-        )
+        return Words(doing, PAIR_UP)
     fix = "find where the ranks parted: each has to make the same calls, in the same order."
     return Words(doing, fix, _SPINNING if any(each.state.doing == Doing.DEVICE for each in sets) else "")
 
@@ -152,9 +142,7 @@ def _together(doing: str, state: State) -> Words:
         other = "receives" if op == "send" else "sends"
         return Words(f"{doing}, and none {other}", "have one side receive first, or use isend and irecv.")
     if op == "init_process_group":
-        return Words(
-            doing, "start every rank, each with its own number, and the same world size, address and port."
-        )
+        return Words(doing, START_EVERY_RANK)
     return Words(
         doing,
         "compare the ranks' earlier calls. If those agree, check the network and the devices.",

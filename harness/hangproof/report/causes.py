@@ -7,24 +7,24 @@ from __future__ import annotations
 
 from hangproof import frameworks
 from hangproof.model import causes
-from hangproof.model.causes import Blocker, Cause, Waiters
+from hangproof.model.causes import Cause, Waiters
 from hangproof.model.findings import Finding
 from hangproof.model.wording import count_of, join_words, name_missing, name_ranks, name_signal
 from hangproof.report import attached, divergence, logs
-from hangproof.report.phrases import Words, moment, name_call, name_exception, why_missed
+from hangproof.report.phrases import (
+    PAIR_UP,
+    START_EVERY_RANK,
+    UNBLOCK,
+    Words,
+    moment,
+    name_call,
+    name_exception,
+    why_missed,
+)
 
-_PAIR_UP = "give each send a recv with the same tag, and have one side receive first or use isend."
 _RUN_DOCTOR = "run `hangproof doctor`, which tries NCCL again with peer-to-peer off."
 _FIND_FOLDERS = "watch every node with one shared --out, or give all their folders to `hangproof explain`."
 _DUMP_AGAIN = "dump every rank while the job hangs, and give all the files to `hangproof explain`."
-_UNBLOCK = {
-    Blocker.EMPTY_QUEUE: "that line waits on an empty queue. Have its producer put in every item that is asked for.",
-    Blocker.FULL_QUEUE: "that line waits on a full queue. Keep its consumer running until the last item is in.",
-    Blocker.LOCK_IN_FORKED_CHILD: (
-        "that line takes a lock in a forked process, where it stays locked if a thread held it at the fork. "
-        'Start the process with "spawn" (a DataLoader\'s multiprocessing_context), or join such threads first.'
-    ),
-}
 
 
 def words_of(finding: Finding) -> Words:
@@ -53,10 +53,10 @@ def describe(found: causes.Evidence) -> Words:
             )
         case causes.UnansweredP2P(call, peer_exited):
             peer = "which finished without its part" if peer_exited else "whose part is not in its dump"
-            return Words(f"rank {call.rank} waits in {name_call(call)}, {peer}{moment(call)}", _PAIR_UP)
+            return Words(f"rank {call.rank} waits in {name_call(call)}, {peer}{moment(call)}", PAIR_UP)
         case causes.P2PCycle(calls):
             waits = ", ".join(f"rank {call.rank} in {name_call(call)}" for call in calls[:4])
-            return Words(f"the ranks wait for each other: {waits}{', ...' if calls[4:] else ''}", _PAIR_UP)
+            return Words(f"the ranks wait for each other: {waits}{', ...' if calls[4:] else ''}", PAIR_UP)
         case causes.DroppedHandle(call):
             return Words(
                 f"rank {call.rank} dropped the handle of its {name_call(call)}, which cancels it",
@@ -117,7 +117,7 @@ def describe(found: causes.Evidence) -> Words:
                 f"look for a kernel that never ends, check the network, and {_RUN_DOCTOR}",
             )
         case causes.RendezvousStalled():
-            fix = "start every rank, each with its own number, and the same world size, address and port."
+            fix = START_EVERY_RANK
             return Words(_rendezvous(found), fix)
         case causes.TimeLimit(seconds, waiters, late):
             summary = f"the job was still running at its limit of {seconds:g} s"
@@ -250,7 +250,7 @@ def _held_up(found: causes.HeldUp) -> Words:
                 "cannot finish, or in communication that does not go through torch.distributed.",
             )
         case Cause.STALLED_RANK:
-            fix = _UNBLOCK[found.blocker] if found.blocker else "see what that line waits for."
+            fix = UNBLOCK[found.blocker] if found.blocker else "see what that line waits for."
             if not how_long:
                 return Words(f"{ranks} did not arrive in time", fix)
             return Words(f"{ranks} made no progress{how_long}", f"{fix} If it is only slow, raise --stall.")

@@ -8,7 +8,7 @@ from hangproof.model.logs import Quote
 from hangproof.model.wording import count_of, name_ranks, name_signal
 from hangproof.report.document import Line, indented
 from hangproof.report.log_waits import meanwhile, name_call, name_sets, who
-from hangproof.report.phrases import Words, name_exception, shortened
+from hangproof.report.phrases import START_EVERY_RANK, Words, name_exception, shortened
 
 _NEXT_TIME = (
     "while it hangs, run `hangproof attach` on each node; or start it under `hangproof watch`; or set "
@@ -147,7 +147,7 @@ def _no_culprit(found: logs.NoCulprit) -> Words:
         [*parts, name_sets(found.waiting)] if found.waiting else parts or ["a watchdog got stuck"]
     )
     if found.waiting and found.waiting[0].wait.op in logs.STARTING:
-        fix = "start every rank, each with its own number, and the same world size, address and port."
+        fix = START_EVERY_RANK
         return Words(f"{summary}, and the log does not say which rank was missing", fix)
     if found.unseen:
         has_unnamed = any(not each.ranks for each in found.waiting)

@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 from hangproof import frameworks
+from hangproof.model.blockers import Blocker
 from hangproof.model.causes import Injection, Missed
 from hangproof.model.faults import Fault
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
@@ -17,6 +18,18 @@ from hangproof.model.wording import count_of, name_ranks
 
 _POINTS = {"step": "optimizer step", "checkpoint": "checkpoint write", "collective": "collective"}
 _MOST_POINTS = 8
+
+# Advice that is the same, whatever the evidence was.
+PAIR_UP = "give each send a recv with the same tag, and have one side receive first or use isend."
+START_EVERY_RANK = "start every rank, each with its own number, and the same world size, address and port."
+UNBLOCK = {
+    Blocker.EMPTY_QUEUE: "that line waits on an empty queue. Have its producer put in every item that is asked for.",
+    Blocker.FULL_QUEUE: "that line waits on a full queue. Keep its consumer running until the last item is in.",
+    Blocker.LOCK_IN_FORKED_CHILD: (
+        "that line takes a lock in a forked process, where it stays locked if a thread held it at the fork. "
+        'Start the process with "spawn" (a DataLoader\'s multiprocessing_context), or join such threads first.'
+    ),
+}
 
 
 class Words(NamedTuple):

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 from hangproof.judge.logs.facts import Facts, cite, cite_waits, finding, in_sets, lines_in, lines_of, ranks_of
 from hangproof.model import logs
 from hangproof.model.causes import Cause
 from hangproof.model.findings import Finding
-from hangproof.model.logs import Absence, Cited, Counters, Message, Ranks, Stacks, StuckWatchdog, Wait
+from hangproof.model.logs import Absence, Basis, Cited, Counters, Message, Ranks, Stacks, StuckWatchdog, Wait
 from hangproof.model.verdict import Outcome
-
-Basis = Literal["counters", "named", "silence", "watchdog", "gone"]
 
 
 def by_counters(facts: Facts) -> Finding | None:
