@@ -75,6 +75,7 @@ def test_what_pytest_gains_is_pinned(pytester):
         "--hangproof-baseline",
         "--hangproof-require-gpus",
         "--hangproof-save-baseline",
+        "--hangproof-watch",
     ]
     markers = dict(re.findall(r"@pytest.mark.(\w+)(\(.*?\))?:", pytester.runpytest("--markers").stdout.str()))
     arguments = {

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from hangproof.model.choices import check_choice
 from hangproof.model.errors import UsageError
@@ -43,6 +44,11 @@ class Module:
         return ("-m", self.name, *self.args)
 
 
+class Import(NamedTuple):
+    name: str
+    file: str | None = None  # that it must come from, if that is known
+
+
 @dataclass(frozen=True)
 class Function:
     """A function that a rank imports by name."""
@@ -54,6 +60,7 @@ class Function:
     sys_path: tuple[str, ...]
     main_file: str | None = None  # where to find what was pickled from `__main__`
     loaded: tuple[str, ...] = ()  # frameworks that the caller's own process has imported
+    imports: tuple[Import, ...] = ()  # further modules for the fork servers, in order. Warm ones add them
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,15 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Terminal:
+    """What a debugger in a rank may read and write, in place of the rank's own streams."""
+
+    stdin: int
+    stdout: int
+    lock: Path  # a file that the first debugger makes. From then on the job has no time limit
+
+
+@dataclass(frozen=True)
 class Job:
     """A target that hangproof starts in `nproc` ranks, or runs once and watches."""
 
@@ -97,6 +113,7 @@ class Job:
     grace: float = 0.0  # after a proof, the seconds in which nothing must move before it is ended
     scratch: Path | None = None  # run it in a mount namespace, and keep its changes to files in this folder
     python: str = sys.executable  # the one that runs a script, a module or a function
+    terminal: Terminal | None = None
 
     def __post_init__(self) -> None:
         if self.nproc is not None:

@@ -31,6 +31,11 @@ _MARKERS = (
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("hangproof").addoption
     add(
+        "--hangproof-watch",
+        action="store_true",
+        help="supervise the ranks that unmarked tests start: a hung test fails with a report",
+    )
+    add(
         "--hangproof-require-gpus",
         action="store_true",
         help="fail the tests that would skip for lack of GPUs",

@@ -185,6 +185,9 @@ class Monitor:
             return False
         return self.inspector.is_at_a_prompt(pids)
 
+    def has_been_debugged(self) -> bool:
+        return self._job.terminal is not None and self._job.terminal.lock.exists()
+
     def sample_stacks(self, ranks: set[int], only_main: bool = False) -> Hashable:
         """A value that changes with these ranks' stacks."""
         pids = [rank.pid for rank in self.living(self.current) if rank.rank in ranks]

@@ -135,7 +135,7 @@ class Supervisor:
                     return found
                 self._report(report, found, age, LeftToRestart(monitor.is_in_a_notebook()))
                 monitor.kill_for_restart(found)
-            elif timeout is not None and age >= timeout:
+            elif timeout is not None and age >= timeout and not monitor.has_been_debugged():
                 found, timeout = self._standing() or Ending("timeout", timeout), None
                 if not job.report_only:
                     return found
