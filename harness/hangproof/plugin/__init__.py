@@ -44,6 +44,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--hangproof-baseline", metavar="FILE", help="fail only for results that are worse than those in FILE"
     )
     add("--hangproof-save-baseline", metavar="FILE", help="save this run's results in FILE")
+    parser.addini(
+        "hangproof_preload",
+        "modules for the fork servers to import, or after a minus sign, to leave to each rank",
+        type="args",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
