@@ -61,6 +61,7 @@ class Function:
     main_file: str | None = None  # where to find what was pickled from `__main__`
     loaded: tuple[str, ...] = ()  # frameworks that the caller's own process has imported
     imports: tuple[Import, ...] = ()  # further modules for the fork servers, in order. Warm ones add them
+    results: str | None = None  # the folder in which each rank leaves what the function returns
 
 
 @dataclass(frozen=True)
