@@ -14,8 +14,20 @@ if TYPE_CHECKING:
     from hangproof.model.errors import HangproofError, UsageError
     from hangproof.model.verdict import JobFailed, Site, Verdict
     from hangproof.plugin.fixtures import DistEnv
+    from hangproof.rank.state import in_rank
 
-__all__ = ["DistEnv", "HangproofError", "JobFailed", "Site", "UsageError", "Verdict", "hunt", "run", "watch"]
+__all__ = [
+    "DistEnv",
+    "HangproofError",
+    "JobFailed",
+    "Site",
+    "UsageError",
+    "Verdict",
+    "hunt",
+    "in_rank",
+    "run",
+    "watch",
+]
 
 _HOMES = {
     "DistEnv": "plugin.fixtures",
@@ -25,6 +37,7 @@ _HOMES = {
     "UsageError": "model.errors",
     "Verdict": "model.verdict",
     "hunt": "api",
+    "in_rank": "rank.state",
     "run": "api",
     "watch": "api",
 }

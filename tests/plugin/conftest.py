@@ -5,7 +5,14 @@ import pytest
 
 # pytester forgets the modules that an inner session imports. The fork servers must outlive the session,
 # and torch cannot be imported twice.
-KEPT = ("torch", "hangproof.plugin.parent", "hangproof.plugin.baseline", "hypothesis.strategies", "coverage")
+KEPT = (
+    "torch",
+    "hangproof.plugin.parent",
+    "hangproof.plugin.job",
+    "hangproof.plugin.baseline",
+    "hypothesis.strategies",
+    "coverage",
+)
 
 
 @pytest.fixture
@@ -17,3 +24,15 @@ def warm_pytester(request, monkeypatch):
     pytester = request.getfixturevalue("pytester")
     monkeypatch.setenv("HOME", home)  # pytester gives each test its own, and a server suits only one
     return pytester
+
+
+@pytest.fixture
+def project(warm_pytester):
+    """Writes test_job.py, after the usual imports."""
+
+    def write(body):
+        imports = "import os, sys, time, warnings, pytest, torch, torch.distributed as dist\n"
+        warm_pytester.makepyfile(test_job=imports + body)
+        return warm_pytester
+
+    return write

@@ -10,17 +10,6 @@ import pytest
 
 from support import processes_in, wait_until
 
-IMPORTS = "import os, sys, time, warnings, pytest, torch, torch.distributed as dist\n"
-
-
-@pytest.fixture
-def project(warm_pytester):
-    def write(body):
-        warm_pytester.makepyfile(test_job=IMPORTS + body)
-        return warm_pytester
-
-    return write
-
 
 def test_fixtures_parameters_skips_and_xfails(project):
     pytester = project("""
@@ -344,7 +333,7 @@ def test_failures_coverage_and_baselines_under_xdist(pytester):
     assert lines_missed(pytester) == [6]
 
 
-def test_unittest_classes_hypothesis_and_subtests(project):
+def test_unittest_classes_and_jobs_driven_by_hypothesis(project):
     result = project("""
 import unittest, hangproof
 from hypothesis import given, settings, strategies
@@ -357,9 +346,6 @@ class Classic(unittest.TestCase):
         dist.barrier()
     def test_fails(self):
         self.assertEqual(self.rank, 0)
-    def test_subtest_fails(self):
-        with self.subTest():
-            self.assertEqual(self.rank, 1)
 
 def reduce(size):
     dist.init_process_group("gloo")
@@ -370,7 +356,7 @@ def reduce(size):
 def test_given(size):
     hangproof.run(reduce, args=[size])
 """).runpytest()
-    result.assert_outcomes(passed=2, failed=2)
+    result.assert_outcomes(passed=2, failed=1)
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,9 @@ class CommandLauncher(Launcher):
             return
         own, mark = environment.outside_any_watch({**job.env, **self._lease.env}), os.urandom(16).hex()
         modules = targets.modules_for(job.target) if isinstance(job.target, Function) else ()
-        server = pool.acquire(job.python, modules, own, cwd)
+        server = pool.acquire(job.python, modules, own, cwd, job.target)
         self._servers.append(server)
-        if not pool.wait_until_ready([server], signals):
+        if not pool.wait_until_ready([server], signals, job.target):
             return
         env = environment.for_watch(own, job, str(self._folder.ledgers), mark)
         server.job_mark = f"{environment.MARK}={mark}"

@@ -15,6 +15,14 @@ BACKEND = "HANGPROOF_BACKEND"
 HASH_SEEDS = "HANGPROOF_HASH_SEEDS"
 MARK = "HANGPROOF_JOB"
 LOOPBACK = "127.0.0.1"
+# What differs between the jobs that a warm fork server runs.
+OF_ONE_JOB = frozenset(
+    {
+        *("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"),
+        *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+        *(BACKEND, MARK, faults.VARIABLE),
+    }
+)
 
 # Read by native code, or from a copy of the environment, where we cannot see it happen.
 _READ_NATIVELY = tuple(

@@ -98,7 +98,7 @@ class Launcher(abc.ABC):
 
     @contextlib.contextmanager
     def _streams(self, rank: int | None) -> Iterator[list[int]]:
-        """Descriptors for a new process's stdin, stdout and stderr."""
+        """Descriptors for a new process's stdin, stdout and stderr, and for the job's terminal."""
         streams = [_own_stream(0)]
         try:
             for number, name in enumerate(("stdout", "stderr"), start=1):
@@ -106,6 +106,8 @@ class Launcher(abc.ABC):
                 streams.append(
                     _own_stream(number) if self._echo is None else self._output.open(rank, name, log)
                 )
+            if terminal := self._job.terminal:
+                streams += [os.dup(terminal.stdin), os.dup(terminal.stdout)]
             yield streams
         finally:
             for fd in streams:

@@ -18,6 +18,7 @@ import psutil
 
 from hangproof.launch import environment, processes
 from hangproof.model.errors import HangproofError, ImportFailed
+from hangproof.model.job import Function, Import
 from hangproof.rank import variables
 from hangproof.rank.anonymous import anonymous_file
 from hangproof.rank.forkserver import protocol
@@ -36,11 +37,12 @@ class ForkServer:
         self.python, self.modules = python, tuple(modules)
         self.hash_seed = environment.hash_seed(env)
         self.ready: protocol.Ready | None = None
+        self.imports: set[Import] = set()  # those that it was asked for later
         self.exits: dict[int, int] = {}
         self.started: list[int] = []
         self.job_mark = ""  # a NAME=VALUE that only the current job's processes inherit
         self._id = os.urandom(16).hex()
-        self._env, self._cwd = dict(env), cwd
+        self.env, self.cwd = dict(env), cwd  # of its latest job
         self._log = open(anonymous_file("hangproof-server"), "rb")  # noqa: SIM115
         self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.channel.settimeout(None)
@@ -54,20 +56,29 @@ class ForkServer:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                # It is no part of a job. Its children would inherit a responder thread and a sandbox.
-                env={**env, "PYTHONHASHSEED": self.hash_seed, _SERVER_ID: self._id, variables.WATCH: ""},
+                env=self._own_env(),
                 cwd=cwd,
                 start_new_session=True,  # Ctrl-C and a kill of our process group must leave it to clean up
             )
 
-    def suits(self, modules: Sequence[str], env: Mapping[str, str], cwd: str) -> bool:
+    def _own_env(self) -> dict[str, str]:
+        """It is no part of a job. Its children would inherit a responder thread and a sandbox."""
+        return {**self.env, "PYTHONHASHSEED": self.hash_seed, _SERVER_ID: self._id, variables.WATCH: ""}
+
+    def suits(self, modules: Sequence[str], env: Mapping[str, str], cwd: str, imports: set[Import]) -> bool:
         """Whether a new process would make the same of these imports as this server did."""
         if self.ready is None or tuple(modules) != self.modules or self.process.poll() is not None:
             return False
         read = self.ready.variables
-        return environment.fixed_at_import(env, cwd, read) == environment.fixed_at_import(
-            self._env, self._cwd, read
-        )
+        fixed = environment.fixed_at_import(self.env, self.cwd, read)
+        return self.imports <= imports and environment.fixed_at_import(env, cwd, read) == fixed
+
+    def import_more(self, function: Function) -> None:
+        """Ask for those of the function's imports that it lacks. It is not ready until it has them."""
+        if missing := tuple(each for each in function.imports if each not in self.imports):
+            self.imports.update(missing)
+            self.ready = None
+            self.ask(protocol.ImportMore(missing, function.sys_path, self._own_env(), self.cwd))
 
     @property
     def is_outdated(self) -> bool:
@@ -101,6 +112,8 @@ class ForkServer:
             self.started.append(message.pid)
         elif isinstance(message, protocol.Exited):
             self.exits[message.pid] = message.code
+        elif isinstance(message, protocol.Failed) and message.modules:
+            raise ImportFailed(message.reason, *message.modules)
         elif isinstance(message, protocol.Failed):
             raise ImportFailed(f"cannot import {', '.join(self.modules)}: {message.reason}")
         elif message is None:
@@ -139,21 +152,47 @@ _idle: list[ForkServer] = []  # least recently used first
 _lock = threading.Lock()
 
 
-def acquire(python: str, modules: Sequence[str], env: Mapping[str, str], cwd: str) -> ForkServer:
-    """A server for the caller alone. A new one is not yet ready."""
+def acquire(
+    python: str, modules: Sequence[str], env: Mapping[str, str], cwd: str, target: object = None
+) -> ForkServer:
+    """A server for the caller alone, with no module that the target has not asked for. A new one is not yet ready."""
+    imports = set(target.imports if isinstance(target, Function) else ())
     with _lock:
-        warm = next((s for s in reversed(_idle) if s.python == python and s.suits(modules, env, cwd)), None)
+        own = (server for server in reversed(_idle) if server.python == python)
+        warm = next((server for server in own if server.suits(modules, env, cwd, imports)), None)
         if warm:
             _idle.remove(warm)
     if warm and not warm.is_outdated:
+        warm.env, warm.cwd = dict(env), cwd
         return warm
     if warm:
         warm.close()
     return ForkServer(python, modules, env, cwd)
 
 
-def wait_until_ready(servers: Sequence[ForkServer], signals: Sequence[int]) -> bool:
-    """False if a signal comes first."""
+def wait_until_ready(servers: Sequence[ForkServer], signals: Sequence[int], target: object = None) -> bool:
+    """Wait until they have imported their modules, and those of the target. False if a signal comes first."""
+    if not _wait(servers, signals):
+        return False
+    for server in servers:
+        if isinstance(target, Function) and server.modules and server.can_fork:
+            server.import_more(target)
+    return _wait(servers, signals)
+
+
+def prepare_latest(count: int, function: Function) -> None:
+    """Have the servers of the latest job make the function's imports now, and not when they are next needed."""
+    with _lock:
+        servers, _idle[-count:] = _idle[-count:], []
+    try:
+        wait_until_ready(servers, (), function)
+    except BaseException:
+        close_all(servers)
+        raise
+    _release(servers)
+
+
+def _wait(servers: Sequence[ForkServer], signals: Sequence[int]) -> bool:
     deadline = time.monotonic() + _IMPORT_SECONDS
     while cold := [server for server in servers if server.ready is None]:
         if signals:
@@ -217,9 +256,11 @@ def close_all(servers: Sequence[ForkServer]) -> None:
 
 
 @atexit.register
-def shut_down() -> None:
+def shut_down(which: Callable[[ForkServer], object] = lambda _: True) -> None:
+    """Close the idle servers, or some of them."""
     with _lock:
-        servers, _idle[:] = list(_idle), []
+        servers = list(filter(which, _idle))
+        _idle[:] = [server for server in _idle if server not in servers]
     close_all(servers)
 
 

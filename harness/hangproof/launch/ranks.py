@@ -49,8 +49,8 @@ class RankLauncher(Launcher):
             ]
             modules = targets.modules_to_preload(job, self._reused)
             for env in envs:
-                self._servers.append(pool.acquire(job.python, modules, env, str(job.cwd)))
-            if not pool.wait_until_ready(self._servers, signals):
+                self._servers.append(pool.acquire(job.python, modules, env, str(job.cwd), job.target))
+            if not pool.wait_until_ready(self._servers, signals, job.target):
                 return
             self._start_ranks(job, envs, run_id, forks=bool(modules) and self._can_fork())
             # Last, as the ranks have much to do before they need it. The port keeps an early one waiting.

@@ -11,3 +11,8 @@ class UsageError(HangproofError, ValueError):
 
 class ImportFailed(HangproofError):
     """The job's Python could not import torch, or a framework that the job needs."""
+
+    def __init__(self, message: str, *modules: str) -> None:
+        """`modules` are those to blame, among the ones that a fork server imported only to save time."""
+        super().__init__(message)
+        self.modules = modules

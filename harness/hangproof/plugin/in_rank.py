@@ -22,12 +22,22 @@ from _pytest.config import get_config
 
 from hangproof.model import ownership
 from hangproof.model.errors import UsageError
-from hangproof.plugin import fixture_names, metadata_cache, rank_coverage, relaunch
+from hangproof.plugin import (
+    debugger,
+    fixture_names,
+    metadata_cache,
+    rank_coverage,
+    rank_hooks,
+    relaunch,
+    seeds,
+)
+from hangproof.plugin.import_watch import ImportWatch
 from hangproof.plugin.rank_plugin import RankPlugin
 from hangproof.plugin.request import Request
 from hangproof.rank.patching import wrap
 from hangproof.rank.paths import loading
 from hangproof.rank.startup import stack_dumps
+from hangproof.rank.state import state
 
 # The parent has selected the test, and it alone captures, logs, caches and debugs.
 _OVERRIDES: dict[str, object] = {
@@ -79,24 +89,19 @@ def run_test(request: Request, relaunched: bool = False) -> None:
         )
     else:
         rank = int(os.environ["RANK"])
+    state.runs_tests = True
     ownership.run_as_script(str(request.path))
+    debugger.install(None if is_watched else rank, request.terminal_lock)
     rank_plugin = RankPlugin(request, rank)
-    start_in = os.getcwd()
+    start_in, imports = os.getcwd(), ImportWatch(request.left_out)
     os.chdir(request.invocation_dir)
-    with rank_coverage.measured(request.coverage, request.nodeid), contextlib.ExitStack() as cleanup:
-        config = _new_config(request)
-        cleanup.callback(config._ensure_unconfigure)
-        vars(config)["hangproof_rank"] = rank_plugin
-        _add_probes_to_tests(config)
-        config.pluginmanager.register(rank_plugin, "hangproof-rank")
-        config.pluginmanager.register(_EarlyOverrides())
-        with metadata_cache.in_use():
-            config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
-        _override(config.option)
-        config._do_configure()
-        stack_dumps.record_fatal_signals()  # pytest has just sent them to stderr
-        session = cleanup.enter_context(_session(config))
-        item = rank_plugin.collect(session)
+    with contextlib.ExitStack() as cleanup:
+        with seeds.shared(request.seed), imports.watching():
+            cleanup.enter_context(rank_coverage.measured(request.coverage, request.nodeid))
+            config = _configure(request, rank_plugin)
+            item = rank_plugin.collect(cleanup.enter_context(_session(config)))
+        request.send(rank, "imports", imports.fit())
+        rank_plugin.agree_on_inputs(item)
         os.chdir(start_in)
         if not is_watched:
             _refuse_nested_ranks()
@@ -104,6 +109,21 @@ def run_test(request: Request, relaunched: bool = False) -> None:
         config.hook.pytest_runtest_protocol(item=item, nextitem=None)
     if rank_plugin.failed:
         sys.exit(1)
+
+
+def _configure(request: Request, rank_plugin: RankPlugin) -> pytest.Config:
+    config = _new_config(request)
+    vars(config)["hangproof_rank"] = rank_plugin
+    _add_probes_to_tests(config)
+    config.pluginmanager.register(rank_plugin, "hangproof-rank")
+    config.pluginmanager.register(_EarlyOverrides())
+    with metadata_cache.in_use():
+        config.hook.pytest_cmdline_parse(pluginmanager=config.pluginmanager, args=list(request.args))
+    _override(config.option)
+    vars(config.option).update(request.options)
+    rank_hooks.configure(config)
+    stack_dumps.record_fatal_signals()  # pytest has just sent them to stderr
+    return config
 
 
 def _new_config(request: Request) -> pytest.Config:
@@ -131,7 +151,7 @@ def _add_probes_to_tests(config: pytest.Config) -> None:
 
 @contextlib.contextmanager
 def _session(config: pytest.Config) -> Iterator[pytest.Session]:
-    """A session that prints nothing, and whose end only conftest.py files hear of."""
+    """A session that prints nothing."""
     plugins = config.pluginmanager
     terminal = plugins.get_plugin("terminalreporter")
     with open(os.devnull, "w") as nowhere:
@@ -141,11 +161,8 @@ def _session(config: pytest.Config) -> Iterator[pytest.Session]:
             plugins.register(_TerminalWithoutHooks(terminal), "terminalreporter")
         session = pytest.Session.from_config(config)
         with fixture_names.in_use():
-            config.hook.pytest_sessionstart(session=session)
+            rank_hooks.start_session(session)
         yield session
-        # Other plugins write their files at this point, which is the parent's business.
-        others = [plugin for plugin in plugins.get_plugins() if plugin not in plugins._conftest_plugins]
-        plugins.subset_hook_caller("pytest_sessionfinish", others)(session=session, exitstatus=0)
 
 
 class _TerminalWithoutHooks:

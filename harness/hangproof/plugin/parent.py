@@ -7,30 +7,19 @@ whole job, and each phase then shows what the ranks reported for it.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import re
 import shutil
-import signal
-import sys
-import tempfile
 from collections.abc import Generator
-from pathlib import Path
-from typing import Any
 
 import pytest
 
 from hangproof import api
 from hangproof.launch import devices
 from hangproof.model.errors import HangproofError
-from hangproof.model.faults import parse_all
-from hangproof.model.job import DEFAULT_TIMEOUT, Job, Limits
 from hangproof.model.verdict import Outcome, meets
-from hangproof.plugin import ci, gpus, in_rank, marker, outcomes, rank_coverage
+from hangproof.plugin import ci, gpus, marker, outcomes, versions
 from hangproof.plugin.rank_reports import RankReports
-from hangproof.plugin.request import Request
-from hangproof.session import live, pages
-from hangproof.session.result import Result
+from hangproof.session import pages
 
 _NAME = "hangproof-parent"
 _REPORTS = pytest.StashKey[RankReports]()
@@ -68,39 +57,24 @@ def _launch(item: pytest.Item) -> None:
     config = item.config
     if config.getoption("setuponly", False) or _LACKS_GPUS in item.stash:
         return
+    if problem := versions.problem():
+        pytest.fail(problem, pytrace=False)
     try:
         case = marker.case_of(item)
     except HangproofError as error:
         raise pytest.fail.Exception(
             f"@pytest.mark.{marker.mark_of(item).name}: {error}", pytrace=False
         ) from None
-    request = Request(
-        nodeid=item.nodeid,
-        path=item.path,
-        function=getattr(item, "originalname", item.name),
-        case=case,
-        args=tuple(map(str, config.invocation_params.args)),
-        invocation_dir=config.invocation_params.dir,
-        tmp_path=_temporary(config, item.name),
-        scratch=_temporary(config, "ranks"),
-        coverage=rank_coverage.settings(config),
-    )
-    target = api.describe_function(in_rank.run_test, [request])
-    target = dataclasses.replace(target, loaded=(*target.loaded, "hangproof.plugin.preload"))
-    timeout, echo = case.timeout or _timeout(item), config.getoption("capture", "no") in ("no", "tee-sys")
-    faults = parse_all(case.faults)
+    from hangproof.plugin import job  # only now, as it imports private names of pytest's
+
     try:
-        limits = Limits(timeout, case.stall)
-        job = Job(target, case.nproc, case.backend, case.start, limits, faults=faults, gpus=case.gpus)
-        result = live.run(job, home=config.rootpath, echo=echo)
+        ranks = job.run(item, case)
     except HangproofError as error:
         raise pytest.fail.Exception(f"hangproof: {error}", pytrace=False) from None
-    if result.signal:
-        _interrupt(config, result)
-    item.stash[outcomes.VERDICT] = result.verdict
+    item.stash[outcomes.VERDICT] = ranks.verdict
     item.stash[_KEEPS_RUN] = pages.is_requested()
-    item.stash[_REPORTS] = RankReports(config, request, result.verdict)
-    item.stash[_REPORTS].replay_warnings(item)
+    item.stash[_REPORTS] = ranks
+    ranks.replay_warnings(item)
 
 
 def _conclude(item: pytest.Item) -> None:
@@ -146,7 +120,10 @@ def _complete(item: pytest.Item, report: pytest.TestReport) -> None:
         report.outcome, report.longrepr = "passed", None
         vars(report).pop("wasxfail", None)
     ranks.copy_to(report)
+    if report.when == "call":
+        ranks.log_subtests(item, report)
     if report.failed:
+        report.sections += ranks.hypothesis()
         ci.attach(report, ranks.verdict, is_ordinary=bool(ranks.deciding()))
         item.stash[_KEEPS_RUN] = True
     if item.config.getoption("capture", "no") != "no":
@@ -159,32 +136,3 @@ def _complete(item: pytest.Item, report: pytest.TestReport) -> None:
         if not item.stash[_KEEPS_RUN]:
             shutil.rmtree(ranks.verdict.run_dir, ignore_errors=True)
         del item.stash[_REPORTS], item.stash[outcomes.VERDICT]
-
-
-def _timeout(item: pytest.Item) -> float | None:
-    """The limit that pytest-timeout would give this test, or else our default."""
-    # It has no public way to ask for that. The private names may go when it does.
-    plugin: Any = item.config.pluginmanager.get_plugin("timeout") or sys.modules.get("pytest_timeout")
-    seconds = plugin._get_item_settings(item).timeout if hasattr(item.config, "_env_timeout") else None
-    if seconds is None:
-        return DEFAULT_TIMEOUT
-    return seconds if seconds > 0 else None
-
-
-def _temporary(config: pytest.Config, name: str) -> Path:
-    """A new folder, where `tmp_path` would have one."""
-    # Only fixtures can ask for the factory. The private name may go when hooks can too.
-    name = re.sub(r"\W", "_", name)[:30]
-    if factory := getattr(config, "_tmp_path_factory", None):
-        return Path(factory.mktemp(name))
-    folder = tempfile.mkdtemp(prefix=name)
-    config.add_cleanup(functools.partial(shutil.rmtree, folder, ignore_errors=True))
-    return Path(folder)
-
-
-def _interrupt(config: pytest.Config, result: Result) -> None:
-    """Show where the ranks were, and pass on the signal, which was meant for pytest too."""
-    capture: Any = config.pluginmanager.get_plugin("capturemanager")
-    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-        print(f"\n{result.verdict.report}", file=sys.stderr, flush=True)
-    signal.raise_signal(result.signal)

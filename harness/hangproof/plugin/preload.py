@@ -8,8 +8,9 @@ import importlib
 from _pytest.assertion.rewrite import AssertionRewritingHook
 
 from hangproof.plugin import in_rank, metadata_cache
+from hangproof.rank.state import state
 
-# Plugins whose imports have no effects, and whose asserts nobody needs rewritten.
+# Plugins whose imports are known to have no effects. The first rank finds the others.
 _PLUGINS = (
     "pytest_timeout",
     "pytest_cov.plugin",
@@ -19,7 +20,6 @@ _PLUGINS = (
     "_hypothesis_pytestplugin",
     "anyio.pytest_plugin",  # comes with httpx, and imports trio if that is there
     "huggingface_hub._pytest_plugin",  # its package imports the rest of itself only on use
-    "pdb",
 )
 
 for _name in _PLUGINS:
@@ -42,5 +42,6 @@ if {"_must_rewrite", "_marked_for_rewrite_cache"} <= set(
 ):
     AssertionRewritingHook.mark_rewrite = _mark_rewrite  # type: ignore[method-assign]
 
+state.runs_tests = True
 metadata_cache.fill()
 in_rank.prepare_config()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import pickle
+import functools
+import time
 import warnings
 from collections.abc import Generator
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
+from hangproof.plugin import parameters, rank_hooks
+from hangproof.plugin.examples import Examples
 from hangproof.plugin.fixtures import DistEnv
+from hangproof.plugin.peers import Peers
 from hangproof.plugin.request import Request
 from hangproof.rank.startup.main import record_failure
 
@@ -29,6 +33,9 @@ class RankPlugin:
             self.dist_env = DistEnv(rank, request.case.nproc, backend, device)
         self.failed = False
         self._collection_errors: list[str] = []
+        self._send = functools.partial(request.send, rank)
+        self._is_named_alike = True
+        self._is_in_a_phase = False
 
     def collect(self, session: pytest.Session) -> pytest.Item:
         """Collect the requested test, and no other."""
@@ -42,8 +49,15 @@ class RankPlugin:
         session.config.args = [str(request.path)]
         for item in session.perform_collect():
             return item
-        reason = "\n".join(self._collection_errors) or "Its id must be the same in every process."
+        reason = "\n".join(self._collection_errors) or "Every process must collect the same tests."
         raise RuntimeError(f"rank {self._rank} did not collect {request.nodeid}. {reason}")
+
+    def agree_on_inputs(self, item: pytest.Item) -> None:
+        request = self._request
+        peers = Peers(request.scratch, self._rank, request.case.nproc or 1)
+        parameters.agree(item, request.parameters, self._is_named_alike, peers)
+        # A watched test is one process, unless Lightning runs it again. The same seed does no harm there.
+        item.config.pluginmanager.register(Examples(request.seed, peers, self._send))
 
     def join_group(self) -> None:
         """Select this rank's GPU, and form the default group unless the test wants to."""
@@ -82,12 +96,18 @@ class RankPlugin:
         return [] if name != self._request.function and not isinstance(obj, type) else None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
         """Plugins that split or sample the tests must not drop the one that we were given."""
         wanted = self._request.nodeid.partition("::")[2]  # the file's part depends on how it was named
         # xdist's loadgroup may add "@" and the group's name to an id.
         collected = [item for item in items if f"{wanted}@".startswith(f"{item.nodeid.partition('::')[2]}@")]
         collected = sorted(collected, key=lambda item: len(item.nodeid))[-1:]
+        if not collected:
+            self._is_named_alike = False
+            collected = [item for item in items if parameters.position_of(item) == self._request.position][:1]
+        rank_hooks.skip_collection_finish(config)
         items[:] = collected
         result = yield
         items[:] = collected
@@ -102,34 +122,53 @@ class RankPlugin:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if self._is_in_a_phase:  # a subtest, after which the test goes on
+            return report
         raised = call.excinfo is not None and (report.failed or hasattr(report, "wasxfail"))
         if call.excinfo and raised:
             record_failure(call.excinfo.value)
         self.failed |= raised
-        data = item.config.hook.pytest_report_to_serializable(config=item.config, report=report)
-        self._send({"report": _plain(data), "raised": raised})
+        self._send("report", (_serialized(item.config, report), raised))
         return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        self._is_in_a_phase, self._config = True, item.config
+        try:
+            return (yield)
+        finally:
+            self._is_in_a_phase = False
+
+    pytest_runtest_setup = pytest_runtest_teardown = pytest_runtest_call
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Only subtests are logged here."""
+        self._send("subtest", (_serialized(self._config, report), time.monotonic()))
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             seen, category = warning_message, warning_message.category
             fields = (str(seen.message), category.__module__, category.__name__, seen.filename, seen.lineno)
-            self._send({"warning": fields})
+            self._send("warning", fields)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         """Run the phases without logging them, which plugins would act on. pytest has no public call for that."""
-        runtestprotocol(item, log=False, nextitem=None)
+        try:
+            runtestprotocol(item, log=False, nextitem=None)
+        except pytest.exit.Exception as stop:
+            if self._request.terminal_lock.exists():  # the debugger's `quit`
+                self._send("quit", stop.msg)
+            raise
         return True
 
     @pytest.hookimpl(tryfirst=True, optionalhook=True)
     def pytest_timeout_set_timer(self) -> bool:
         return True  # the supervisor keeps the time
 
-    def _send(self, message: dict[str, Any]) -> None:
-        """Write a message for the parent at once, as the rank may hang in the next phase."""
-        with self._request.reports_file(self._rank).open("ab") as file:
-            file.write(pickle.dumps(message))
+
+def _serialized(config: pytest.Config, report: pytest.TestReport) -> object:
+    return _plain(config.hook.pytest_report_to_serializable(config=config, report=report))
 
 
 def _plain(value: object) -> object:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
 
+from hangproof.model.job import Import
 from hangproof.model.verdict import Outcome, Verdict, meets
 from hangproof.model.wording import name_ranks
 from hangproof.plugin.request import Request
+from hangproof.plugin.subtests import Subtests
 from hangproof.report.escaping import as_last_seen, printable
 from hangproof.runs.folder import RunFolder
 
@@ -29,20 +29,31 @@ class RankReport(NamedTuple):
 class RankReports:
     """What the processes of one test reported. A watched test has one process, which counts as rank 0."""
 
-    def __init__(self, config: pytest.Config, request: Request, verdict: Verdict) -> None:
+    def __init__(self, item: pytest.Item, request: Request, verdict: Verdict) -> None:
         self.verdict, self.expect = verdict, request.case.expect
+        self.imports: list[list[Import]] = []  # of each rank that got as far as the test
+        self.quit = ""  # the debugger's reason for ending the run
         self._is_watched = request.case.is_watched
         self._reports: list[RankReport] = []
         self._warnings: list[tuple[str, str, str, str, int]] = []
+        self._hypothesis: dict[int, dict[str, str]] = {}
+        self._subtests, config = Subtests(item), item.config
         for rank in range(request.case.nproc or 1):
-            for message in _messages(request.reports_file(rank)):
-                if "warning" in message:
-                    self._warnings.append(message["warning"])
-                else:
-                    report = config.hook.pytest_report_from_serializable(
-                        config=config, data=message["report"]
-                    )
-                    self._reports.append(RankReport(rank, report, message["raised"]))
+            for subject, content in request.messages(rank):
+                match subject:
+                    case "report":
+                        report = config.hook.pytest_report_from_serializable(config=config, data=content[0])
+                        self._reports.append(RankReport(rank, report, content[1]))
+                    case "subtest":
+                        self._subtests.add(rank, *content)
+                    case "warning":
+                        self._warnings.append(content)
+                    case "imports":
+                        self.imports.append(content)
+                    case "example" | "seed":
+                        self._hypothesis.setdefault(rank, {})[subject] = content
+                    case "quit":
+                        self.quit = content
 
     def deciding(self) -> list[RankReport]:
         """The reports that decide the test's outcome. If there are none, the verdict decides it."""
@@ -93,6 +104,27 @@ class RankReports:
         elif isinstance(longrepr, tuple) and len(ranks) < self.verdict.world_size:
             file, line, reason = longrepr
             report.longrepr = (file, line, f"{reason} ({name_ranks(ranks)})")
+
+    def log_subtests(self, item: pytest.Item, report: pytest.TestReport) -> None:
+        """Hand them to the other plugins. If any has failed, so has the test, whose report of the call this is."""
+        failed = 0
+        for subtest, rank, alike in self._subtests.merged():
+            if subtest.failed and not self._is_watched:
+                self._say_which_rank(subtest, rank, alike)
+            failed += subtest.failed
+            item.ihook.pytest_runtest_logreport(report=subtest)
+        if failed and report.passed:
+            report.outcome, report.longrepr = (
+                "failed",
+                f"contains {failed} failed subtest{'s' * (failed > 1)}",
+            )
+
+    def hypothesis(self) -> list[tuple[str, str]]:
+        """A section with the example that was running, and its seed, if the test has any."""
+        ranks = (rank for rank in (*self.verdict.culprit_ranks, 0) if rank in self._hypothesis)
+        said = self._hypothesis.get(next(ranks, 0), {})
+        lines = [said[subject] for subject in ("example", "seed") if subject in said]
+        return [("Hypothesis", printable("\n".join(lines)))] if lines else []
 
     def output(self) -> list[tuple[str, str]]:
         """What the processes printed, as sections of a report."""
@@ -160,16 +192,6 @@ class RankReports:
                 longrepr.reprcrash.message = f"[rank {shown}] {longrepr.reprcrash.message}"
         else:
             report.longrepr = f"{longrepr}\n\n{headline}"
-
-
-def _messages(file: Path) -> Iterator[dict[str, Any]]:
-    """The whole messages in a rank's file. The rank may have been killed at any point."""
-    try:
-        with file.open("rb") as stream:
-            while True:
-                yield pickle.load(stream)
-    except (FileNotFoundError, EOFError, pickle.UnpicklingError):
-        return
 
 
 def _tail(file: Path) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -23,6 +24,25 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     hide_from_dynamo(around, wrapper)
     setattr(owner, name, functools.wraps(original)(wrapper))
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """As `wrap`, for a while. Whoever has taken a reference meanwhile gets the original's behaviour afterwards."""
+    original, is_inherited, is_over = getattr(owner, name), name not in vars(owner), False
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return original(*args, **kwargs) if is_over else around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        is_over = True
+        if vars(owner).get(name) is wrapper:
+            delattr(owner, name) if is_inherited else setattr(owner, name, original)
 
 
 def wrap_builtin(module: ModuleType, name: str, around: Callable[..., Any]) -> None:

@@ -37,6 +37,8 @@ class ProcessState:
 
         # Under `hangproof run`.
         self.was_launched_as_rank = False
+        self.runs_tests = False  # in the process of a marked test, and in its fork server
+        self.adds_probes = False  # to the user's modules, as they load
         self.paths: PathRecorder | None = None
         self.probed_constants: list[tuple[object, ...]] = []  # of each code object that has probes
 
@@ -71,3 +73,8 @@ class ProcessState:
 
 
 state = ProcessState()
+
+
+def in_rank() -> bool:
+    """Whether hangproof has started this process, as a rank or for a `watched` test. False in pytest's own."""
+    return state.was_launched_as_rank or state.runs_tests

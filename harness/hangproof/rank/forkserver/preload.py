@@ -2,68 +2,104 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from hangproof.model.errors import ImportFailed
+from hangproof.model.job import Import
+from hangproof.rank.forkserver import environ, protocol, threads
+from hangproof.rank.paths import loading
 from hangproof.rank.startup import attach
+from hangproof.rank.state import state
 
-# Otherwise `torch.cuda.is_available()` starts the driver, which a forked child then cannot use.
-_NO_CUDA_DRIVER = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _FOR_EACH_RANK = ("hangproof.rank.startup.reexec", "hangproof.rank.threads.responder")
 
 
-class Preloaded(NamedTuple):
-    read: frozenset[str]
-    written: dict[str, str]
-    temporary_folders: list[Any]
-    can_fork: bool
-    lacks: tuple[str, ...]
+class Preloader:
+    """Imports modules, and keeps track of what the ranks need to know of that."""
 
+    def __init__(self) -> None:
+        self.written: dict[str, str] = {}  # the variables that the imports have set
+        self.temporary_folders: list[Any] = []
+        self._read: set[str] = set()
 
-def preload(modules: Sequence[str]) -> Preloaded:
-    read: set[str] = set()
-    written: dict[str, str] = {}
-    being_copied: list[str] = []  # a copy of the whole environment says nothing about any one variable
-    plain = type(os.environ)
-
-    class Watched(plain):  # type: ignore[misc,valid-type]
-        def __iter__(self) -> Iterator[str]:
-            names = list(super().__iter__())
-            being_copied[:] = reversed(names)
-            return iter(names)
-
-        def __getitem__(self, name: str) -> str:
-            if being_copied[-1:] == [name]:
-                being_copied.pop()
-            else:
-                being_copied.clear()
-                read.add(name)
-            return str(super().__getitem__(name))
-
-        def __setitem__(self, name: str, value: str) -> None:
-            super().__setitem__(name, value)
-            written[name] = value
-
-    os.environ.setdefault(_NO_CUDA_DRIVER, "1")
-    os.environ.__class__ = Watched
-    gc.disable()
-    try:
-        for module in modules:
-            importlib.import_module(module)
-        if modules:
-            attach.install_hooks()
-            for module in _FOR_EACH_RANK:
+    def import_frameworks(self, modules: Sequence[str]) -> protocol.Ready:
+        with self._importing():
+            for module in modules:
                 importlib.import_module(module)
-    finally:
-        os.environ.__class__ = plain
-        gc.freeze()  # a child's collections then leave these pages shared, and are quick
-        gc.enable()
-    return Preloaded(frozenset(read), written, _disarm_finalizers(), not _has_started_cuda(), _lacks())
+            if modules:
+                attach.install_hooks()
+                for module in _FOR_EACH_RANK:
+                    importlib.import_module(module)
+        return self._ready()
+
+    def import_more(self, request: protocol.ImportMore) -> protocol.Ready:
+        """Raises `ImportFailed` if they have left this process unfit to fork."""
+        os.chdir(request.cwd)
+        os.environ.update({**request.env, **self.written})
+        for name in os.environ.keys() - {*request.env, *self.written}:
+            del os.environ[name]
+        sys.path[:] = request.sys_path
+        importlib.invalidate_caches()
+        could_fork = not _has_started_cuda()
+        # pytest, too, undoes what an import does to the warning filters.
+        with self._importing(), warnings.catch_warnings():
+            if "RANK" in os.environ:  # a watched test has no probes
+                state.install_once(loading.install_in_server)
+            for wanted in request.imports:
+                _import(wanted)
+        ready = self._ready()
+        if could_fork and not ready.can_fork:
+            raise ImportFailed("an import has started CUDA", *(wanted.name for wanted in request.imports))
+        return ready
+
+    @contextlib.contextmanager
+    def _importing(self) -> Iterator[None]:
+        def written(name: str, value: str | None) -> None:
+            if value is not None:
+                self.written[name] = value
+
+        os.environ.setdefault(environ.NO_CUDA_DRIVER, "1")
+        gc.disable()
+        try:
+            with environ.watched(self._read.add, written):
+                yield
+        finally:
+            gc.freeze()  # a child's collections then leave these pages shared, and are quick
+            gc.enable()
+            self.temporary_folders = _disarm_finalizers()
+
+    def _ready(self) -> protocol.Ready:
+        names = frozenset(name.partition(".")[0] for name in sys.modules)
+        return protocol.Ready(names, frozenset(self._read), not _has_started_cuda(), _lacks())
+
+
+def _import(wanted: Import) -> None:
+    name = wanted.name
+    if name not in sys.modules:
+        before = threads.running()
+        try:
+            importlib.import_module(name)
+        except BaseException as error:  # such as pytest's skip
+            raise ImportFailed(f"importing {name} raised {type(error).__name__}: {error}", name) from None
+        if threads.started_since(before):
+            raise ImportFailed(f"importing {name} starts a thread, which a forked rank would lack", name)
+    if wanted.file and (file := _file_of(name)) not in (None, wanted.file):
+        raise ImportFailed(f"{name} would come from {file}, and not from {wanted.file}", name)
+
+
+def _file_of(name: str) -> str | None:
+    """A module may have put anything in its own place."""
+    with contextlib.suppress(Exception):
+        return str(vars(sys.modules[name])["__spec__"].origin)
+    return None
 
 
 def _lacks() -> tuple[str, ...]:

@@ -9,9 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hangproof.model.job import Import
 from hangproof.rank.anonymous import anonymous_file
 from hangproof.rank.startup.main import Assignment
 
+TERMINAL = "HANGPROOF_TERMINAL"  # tells a rank the descriptors of its job's terminal
 _MAX_FDS = 8
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "__init__.py")
 
@@ -25,10 +27,20 @@ class Ready(NamedTuple):
 
 class Failed(NamedTuple):
     reason: str
+    modules: tuple[str, ...] = ()  # those of an `ImportMore` that are to blame
+
+
+class ImportMore(NamedTuple):
+    """The answer is another `Ready`."""
+
+    imports: tuple[Import, ...]
+    sys_path: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str
 
 
 class StartRank(NamedTuple):
-    """Comes with the rank's stdin, stdout and stderr."""
+    """Comes with the rank's stdin, stdout and stderr, and then those of the job's terminal, if it has one."""
 
     assignment: Assignment
     env: dict[str, str]

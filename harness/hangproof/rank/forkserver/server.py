@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NoReturn
 
+from hangproof.model.errors import ImportFailed
 from hangproof.model.job import STOP_SIGNALS
 from hangproof.rank.forkserver import processes, protocol
-from hangproof.rank.forkserver.preload import preload
+from hangproof.rank.forkserver.preload import Preloader
 from hangproof.rank.sandbox import mounts
 from hangproof.rank.startup import forked
 
@@ -31,17 +32,19 @@ _KILL_SECONDS = 10.0
 def main(fd: int, modules: list[str]) -> NoReturn:
     channel = socket.socket(fileno=fd)
     channel.set_inheritable(False)
+    preloader = Preloader()
     try:
         with _dying_if_closed(channel):
-            preloaded = preload(modules)
+            ready = preloader.import_frameworks(modules)
     except Exception as error:
         protocol.send(channel, protocol.Failed(f"{type(error).__name__}: {error}"))
         os._exit(1)
-    server = Server(channel, preloaded.written)
+    server = Server(channel, preloader)
     try:
-        names = frozenset(name.partition(".")[0] for name in sys.modules)
-        protocol.send(channel, protocol.Ready(names, preloaded.read, preloaded.can_fork, preloaded.lacks))
+        protocol.send(channel, ready)
         server.serve()
+    except ImportFailed as error:
+        protocol.send(channel, protocol.Failed(str(error), error.modules))
     except ConnectionError:
         pass
     except Exception:
@@ -49,7 +52,7 @@ def main(fd: int, modules: list[str]) -> NoReturn:
     finally:
         if not server.leaves_job_running:
             server.kill_all(report_exits=False)
-        for folder in preloaded.temporary_folders:
+        for folder in preloader.temporary_folders:
             folder.cleanup()
         os._exit(0)
 
@@ -69,9 +72,9 @@ def _dying_if_closed(channel: socket.socket) -> Iterator[None]:
 
 
 class Server:
-    def __init__(self, channel: socket.socket, set_by_imports: dict[str, str]) -> None:
+    def __init__(self, channel: socket.socket, preloader: Preloader) -> None:
         self._channel = channel
-        self._set_by_imports = set_by_imports
+        self._preloader = preloader
         self._children: set[int] = set()
         self._prepared_with = 0  # this many modules
         self.leaves_job_running = False  # unless the supervisor asks for a kill
@@ -120,6 +123,10 @@ class Server:
             self._fork(lambda: _become_command(message, fds))
         elif isinstance(message, protocol.StartStore):
             self._fork(lambda: _host_store(fds[0]))
+        elif isinstance(message, protocol.ImportMore):
+            with _dying_if_closed(self._channel):
+                ready = self._preloader.import_more(message)
+            protocol.send(self._channel, ready)
         elif isinstance(message, protocol.KillAll):
             self.leaves_job_running = False
             protocol.send(self._channel, protocol.Killed(self.kill_all(report_exits=True)))
@@ -170,14 +177,16 @@ class Server:
         os.close(self._wake)
 
     def _become_rank(self, request: protocol.StartRank, streams: list[int]) -> None:
-        _set_streams_and_folder(streams, request)
+        _set_streams_and_folder(streams[:3], request)
+        if terminal := streams[3:]:
+            request.env[protocol.TERMINAL] = ",".join(map(str, terminal))
         if request.spawn:
             fd = protocol.in_memory_file(request.assignment)
             os.set_inheritable(fd, True)
             command = protocol.python_calling("hangproof.rank.startup.main", f"run_spawned({fd})")
             os.execve(command[0], command, request.env)
         os.environ.clear()
-        os.environ.update({**request.env, **self._set_by_imports})
+        os.environ.update({**request.env, **self._preloader.written})
         forked.run(request.assignment)
 
 

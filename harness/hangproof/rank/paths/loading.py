@@ -30,9 +30,19 @@ def install() -> None:
     if state.recorder and os.environ.get(SWITCH) != "0":
         with contextlib.suppress(OSError):  # a full disk
             probes.start(state.recorder)
-            wrap(SourceFileLoader, "get_code", _get_code)
-            wrap(runpy, "_get_code_from_file", _get_code_to_run)
-            wrap_builtin(marshal, "dumps", _dumps)
+            state.install_once(_patch_loaders)
+
+
+def install_in_server() -> None:
+    """For the user's modules that a fork server imports on behalf of its ranks."""
+    if os.environ.get(SWITCH) != "0":
+        state.install_once(probes.prepare, _patch_loaders)
+
+
+def _patch_loaders() -> None:
+    wrap(SourceFileLoader, "get_code", _get_code)
+    wrap(runpy, "_get_code_from_file", _get_code_to_run)
+    wrap_builtin(marshal, "dumps", _dumps)
 
 
 def compile_with_probes(path: str, cache_tag: str = "", rewrite: Rewrite | None = None) -> CodeType | None:
@@ -40,7 +50,7 @@ def compile_with_probes(path: str, cache_tag: str = "", rewrite: Rewrite | None 
 
     With a tag, the result is cached beside Python's own bytecode. `rewrite` makes further changes to the tree.
     """
-    if state.paths is None or frame_at(path, 0, "").library:
+    if not state.adds_probes or frame_at(path, 0, "").library:
         return None
     try:
         with open(path, "rb") as file:

@@ -134,6 +134,12 @@ class PathRecorder:
 def start(recorder: Recorder) -> None:
     state.paths = PathRecorder(recorder)
     os.register_at_fork(after_in_child=_stop)
+    state.install_once(prepare)
+
+
+def prepare() -> None:
+    """Call it before any code has probes. They do nothing until `start`."""
+    state.adds_probes = True
     when_imported("torch", lambda _: hide_modules_from_dynamo(sys.modules[__name__], values, variables))
     when_imported("torch._dynamo", _pass_as_constants)
 
@@ -177,7 +183,7 @@ def _most_frequent(recent: list[Probe]) -> list[Probe]:
 def _stop() -> None:
     """A DataLoader's worker runs the same code, at full speed."""
     if state.paths:
-        state.paths = None
+        state.paths, state.adds_probes = None, False
         del Probe.__lt__
 
 
@@ -192,7 +198,7 @@ def _pass_as_constants(dynamo: ModuleType) -> None:
 
 def remove_all() -> None:
     """Write plain zeros over the probes. There is no other way to change code that is already running."""
-    state.paths, zero = None, 0
+    state.paths, state.adds_probes, zero = None, False, 0
     for constants in state.probed_constants:
         items = id(constants) + tuple.__basicsize__
         for at in (at for at, constant in enumerate(constants) if isinstance(constant, QuietProbe)):
