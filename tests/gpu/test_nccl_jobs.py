@@ -24,6 +24,8 @@ x = torch.ones(4, device=device)
 def start(backend="nccl", eager=False, blocking=False):
     os.environ["TORCH_NCCL_BLOCKING_WAIT"] = str(int(blocking))
     dist.init_process_group(backend, device_id=device if eager else None)
+def build(name="store"):
+    return dist.ProcessGroupNCCL(dist.FileStore(name, -1), rank, world, dist.ProcessGroupNCCL.Options())
 def sync(group=None):
     dist.all_reduce(x, group=group)
     x[0].item()
@@ -71,6 +73,15 @@ CORRECT = [
     job("gloo beside it", "start('cpu:gloo,cuda:nccl'); sync(); dist.all_reduce(torch.ones(1)); dist.barrier()"),
     job("nccl2", "start('nccl2'); sync(); dist.barrier()", marks=needs_nccl2),
     job("nccl-lazy", "start('nccl-lazy'); sync(); (dist.recv if rank else dist.send)(x, 1 - rank)", marks=needs_nccl2),
+    job("groups built by hand", """
+group, other = build(), build("other")
+for each in (group, other, group):
+    sync(each)
+    each.broadcast(x, 1).wait()
+(group.send if rank else group.recv)([x], 1 - rank, 0).wait()
+group.barrier().wait()
+start(); sync(build("beside the default one"))
+"""),
     job("the first Work is not kept", """
 import weakref
 start()
@@ -203,6 +214,12 @@ BROKEN = [
     job("a skipped call on nccl2", SKIPS.format(backend="nccl2"), "extra-collective", (0,), marks=needs_nccl2),
     job("a skipped call on nccl-lazy", SKIPS.format(backend="nccl-lazy"), "extra-collective", (0,),
         marks=needs_nccl2),
+    job("a group built by hand", """
+group = build(); sync(group)
+if rank == 0:
+    group.allreduce([x]).wait()  # here
+group.broadcast(x, 0).wait()
+""", "extra-collective", (0,)),
     job("a gather against a barrier", """
 start(); sync()
 if rank == 0:

@@ -69,6 +69,13 @@ for turn in range(24):
             dist.all_gather([x.clone(), torch.ones(4 + turn % 2)], x)
         except RuntimeError:
             pass
+if sys.argv[1] == "gloo":
+    by_hand = dist.ProcessGroupGloo(dist.PrefixStore("by hand", dist.group.WORLD.get_group_store()), rank, 2)
+    around = dist.ProcessGroup(dist.HashStore(), rank, 2)
+    around._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, by_hand)
+    for group in (by_hand, around) * 4:
+        group.allreduce([x]).wait()
+        group.broadcast([x]).get_future().wait()
 for _ in range(700):  # past the end of the part of the ring that is reserved
     dist.all_reduce(x.zero_())
 dist.barrier()

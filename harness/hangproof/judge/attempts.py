@@ -12,6 +12,7 @@ from hangproof.model import causes, notes
 from hangproof.model.ending import Ending
 from hangproof.model.findings import Finding
 from hangproof.model.history import History
+from hangproof.model.operations import HAND_BUILT
 from hangproof.model.verdict import Outcome
 
 _MOST_OTHER_ATTEMPTS = 3
@@ -76,7 +77,12 @@ def _final(judged: list[Judged], ending: Ending) -> Judged:
     if failed and (ending.status or failed[-1] is judged[-1]):
         return failed[-1]
     since = judged[judged.index(failed[-1]) + 1 :] if failed else judged
-    return max(reversed(since), key=lambda entry: len(entry.history.ranks))
+    return max(reversed(since), key=lambda entry: (not _is_a_guest(entry.history), len(entry.history.ranks)))
+
+
+def _is_a_guest(history: History) -> bool:
+    """Whether its ranks only built a group by hand with others, which count as the ranks of another attempt."""
+    return bool(history.absent) and all(group.name.startswith(HAND_BUILT) for group in history.next_seq)
 
 
 def _command_failed(status: int, of_ranks: Finding) -> Finding:

@@ -8,7 +8,8 @@ from hangproof.model.frames import Stack
 
 P2P_OPS = frozenset({"send", "recv"})
 SPLIT = "split_group"  # of a communicator. Every rank of the parent group takes part
-FORMING_OPS = frozenset({"init_process_group", "new_group", SPLIT})
+FORMING_OPS = frozenset({"init_process_group", "new_group", SPLIT, "ProcessGroupGloo", "ProcessGroupNCCL"})
+HAND_BUILT = "built-"  # how the name of a group begins that the job has made with one of those classes
 STORE_WAIT = "store.wait"
 UNKNOWN = -1
 TEST_BACKEND = "queued"  # NCCL's timing on CPU

@@ -73,7 +73,7 @@ def record_call(
     if not group_state.connected:
         # A barrier's tensor need not be on the device that it uses.
         note_device(recorder, pending, "" if op == "barrier" else device_name(accelerator, device))
-        connects = op not in P2P_OPS and accelerator.bound(group.bound_device_id) is None
+        connects = op not in P2P_OPS and accelerator.bound(getattr(group, "bound_device_id", None)) is None
     if op not in P2P_OPS and not recorder.has_queued_a_collective:
         with contextlib.suppress(*_NO_SUCH_DEVICE):
             if not accelerator.is_capturing():
@@ -114,7 +114,7 @@ def make_call(
 
 def _work_in(result: Any) -> Any:
     boxed = result[-1] if isinstance(result, tuple) else result
-    return None if boxed is None else Work.unbox(boxed)
+    return boxed if boxed is None or isinstance(boxed, Work) else Work.unbox(boxed)
 
 
 def _follow_first(

@@ -52,6 +52,12 @@ class GroupState:
         self.timeout_ms = timeout_ms
 
 
+class HandBuilt(NamedTuple):
+    backend: weakref.ref[Any]
+    state: GroupState
+    is_in_doubt: bool  # its members are not known here, though they may be to the others
+
+
 class KnownGroups:
     """The process groups of one ledger. It keeps none of them alive."""
 
@@ -62,10 +68,19 @@ class KnownGroups:
         self.forming: dict[tuple[str, tuple[int, ...]], GroupState] = {}  # by name and members
         self.formed_earlier: dict[tuple[str, tuple[int, ...]], int] = {}  # how often, before an `exec`
         self.incarnations: Counter[tuple[str, tuple[int, ...], str]] = Counter()
+        self.hand_built: dict[int, HandBuilt] = {}  # by the id of a backend
+        self.built = 0  # how many of those there have been
+        self.job = ""  # under `watch`, the name that all the ranks got from the job's store
         self.store: GroupState | None = None  # for waits on a Store, which belong to no group
         self.next_name = "0"
         self.address = ""  # where the default group that is being formed meets
         self.alone_as: int | None = None  # this rank, while its default group has one member
+
+    def by_device(self, group: Any) -> dict[str, GroupState | None]:
+        known = self.by_id.get(id(group))
+        if known is None or known[0]() is not group:
+            known = self.by_id[id(group)] = (weakref.ref(group), {})
+        return known[1]
 
     def members(self, ranks: Any) -> tuple[int, ...]:
         return tuple(ranks) if self.alone_as is None else (self.alone_as,)

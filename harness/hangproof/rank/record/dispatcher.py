@@ -72,6 +72,11 @@ def install() -> None:
                 cache.add_kernel(f"c10d::{name}", overload, layout.data, layout.group, layout.reduce_op or -1)
 
 
+def kind_of(name: str) -> tuple[str, int] | None:
+    """What users call an operator or a backend's method, and the argument whose size ranks must agree on."""
+    return next((kind[1:] for kind in _OPERATORS if name.lstrip("_").startswith(kind[0])), None)
+
+
 def _layout(name: str, arguments: list[str]) -> _Layout | None:
     def at(*names: str) -> int | None:
         return next((arguments.index(name) for name in names if name in arguments), None)
@@ -79,7 +84,7 @@ def _layout(name: str, arguments: list[str]) -> _Layout | None:
     group = at("process_group")
     if group is None:
         return None
-    known = next((kind[1:] for kind in _OPERATORS if name.lstrip("_").startswith(kind[0])), None)
+    known = kind_of(name)
     op, data = known or (name.strip("_"), 0)
     splits = at("output_split_sizes")
     sized = known is not None and "barrier" not in op and (op != "all_to_all" or splits is not None)
@@ -126,7 +131,7 @@ def _kernel(operator: Any, layout: _Layout, cache: native.CallCache | None) -> C
         key = (op, dtype, reduce_op, args[peer_at] if peer_at else None, is_batched)
         operation = group_state.operations.get(key)
         if operation is None:
-            operation = group_state.operations[key] = _define(recorder, group_state, *key)
+            operation = group_state.operations[key] = define(recorder, group_state, *key)
         tag = (0 if group_state.queues else args[tag_at]) if tag_at else None  # NCCL ignores tags
         if group_state.queues:
             is_sync = async_at is not None and len(args) > async_at and not args[async_at]
@@ -233,7 +238,7 @@ def _reduce_op(options: Any, boxed: Any) -> int | None:
         return None
 
 
-def _define(
+def define(
     recorder: Recorder,
     group_state: GroupState,
     op: str,

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from hangproof.ledger import records
-from hangproof.model.operations import Group
+from hangproof.model.operations import HAND_BUILT, Group
 from hangproof.rank.patching import wrap
 from hangproof.rank.record import accelerators, async_calls, rendezvous, splits
 from hangproof.rank.record.calls import DEFAULT_TIMEOUT_MS, GroupState, milliseconds
@@ -35,10 +33,7 @@ class _Backend(NamedTuple):
 
 def state_of(recorder: Recorder, group: Any, device: str) -> GroupState | None:
     """The state of a ProcessGroup's backend for this device. None for one that moves no data, such as a fake one."""
-    known = recorder.groups.by_id.get(id(group))
-    if known is None or known[0]() is not group:
-        known = recorder.groups.by_id[id(group)] = (weakref.ref(group), {})
-    by_device = known[1]
+    by_device = recorder.groups.by_device(group)
     if device not in by_device:
         backend, timeout_ms, accelerator = _backend_of(group, device)
         same = next((other for other in by_device.values() if other and other.group.backend == backend), None)
@@ -46,10 +41,17 @@ def state_of(recorder: Recorder, group: Any, device: str) -> GroupState | None:
             by_device[device] = same
         else:
             named = _identify(recorder, group, backend)._replace(is_on_device=accelerator is not None)
-            by_device[device] = added = recorder.add_group(named, timeout_ms)
-            added.queues, added.accelerator = accelerator is not None, accelerator
-            added.has_blocking_wait = added.queues and accelerators.is_waiting_on_the_host()
+            by_device[device] = add_group(recorder, named, timeout_ms, accelerator)
     return by_device[device]
+
+
+def add_group(
+    recorder: Recorder, group: Group, timeout_ms: int, accelerator: accelerators.Accelerator | None
+) -> GroupState:
+    added = recorder.add_group(group, timeout_ms)
+    added.queues, added.accelerator = accelerator is not None, accelerator
+    added.has_blocking_wait = added.queues and accelerators.is_waiting_on_the_host()
+    return added
 
 
 def _identify(recorder: Recorder, group: Any, backend: str) -> Group:
@@ -119,12 +121,13 @@ def install(on_default_group: Callable[[], None]) -> None:
 
 
 def _aborting(original: Callable[..., Any], group: Any) -> Any:
-    """Record that the rank gives up on the group's calls, so that peers need not make them."""
     __tracebackhide__ = True
     if recorder := state.recorder:
         try:
-            aborted = GroupState(_identify(recorder, group, ""), 0)
-            recorder.note(records.ABORTED, recorder.operation(aborted, "abort"))
+            used = [each.group for each in recorder.groups.by_device(group).values() if each]
+            built = [each for each in used if each.name.startswith(HAND_BUILT)]
+            for aborted in built or [_identify(recorder, group, "")]:
+                recorder.aborted(aborted)
         except Exception as error:
             recorder.give_up(error)
     return original(group)

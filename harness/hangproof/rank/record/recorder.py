@@ -192,6 +192,13 @@ class Recorder:
     def waited(self, pending: Pending, failed: bool) -> None:
         self.note(WAIT_FAILED if failed else RETURNED, int(failed), pending[0])
 
+    def aborted(self, group: Group) -> None:
+        """Record that the rank gives up on the group's calls, so that peers need not make them."""
+        try:
+            self.note(records.ABORTED, self.operation(GroupState(group.without_backend(), 0), "abort"))
+        except Exception as error:
+            self.give_up(error)
+
     def failed(self, error: BaseException) -> None:
         """Record the exception that ends the user's code."""
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

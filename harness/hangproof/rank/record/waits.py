@@ -1,10 +1,11 @@
-"""Record when a rank starts and stops waiting for a call. No Work is held and no future is touched."""
+"""Record when a rank starts and stops waiting for a call. No Work or future is held, or given a callback."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -34,18 +35,23 @@ if TYPE_CHECKING:
 def install() -> None:
     for name in list(vars(ProcessGroup)):
         if name.lstrip("_").startswith(_STARTS_WORK):
-            if_dropped = _cancelling if name.startswith(("send", "recv")) else None
-            _replace(
-                ProcessGroup, name, _remembering_work(getattr(ProcessGroup, name), if_dropped), if_dropped
-            )
+            dropped = if_dropped(name)
+            _replace(ProcessGroup, name, remembering_work(getattr(ProcessGroup, name), dropped), dropped)
     _replace(Work, "wait", _recorded_wait(Work.wait), None)
-    wrap(ProcessGroup, "_start_coalescing", _start_batch)
-    wrap(ProcessGroup, "_end_coalescing", _end_batch)
+    wrap(Work, "get_future", _remembering_future)
+    wrap(torch._C.Future, "wait", _future_wait)
+    wrap(ProcessGroup, "_start_coalescing", start_batch)
+    wrap(ProcessGroup, "_end_coalescing", end_batch)
     wrap(dist, "_broadcast_coalesced", _blocking)
     wrap(dist, "_verify_params_across_processes", _blocking)
     wrap(Reducer, "_rebuild_buckets", _blocking)
     for name in ("wait", "get"):
         wrap(Store, name, _store_wait)
+
+
+def if_dropped(method: str) -> _IfDropped:
+    """What makes the callback for a Work of this method that is freed, if that matters."""
+    return _cancelling if method.startswith(("send", "recv")) else None
 
 
 def _replace(owner: type, name: str, wrapper: Callable[..., Any], if_dropped: _IfDropped) -> None:
@@ -69,7 +75,7 @@ def at_end_of_backward(recorder: Recorder, pending: Pending) -> None:
         queue(before)
 
 
-def _remembering_work(original: Callable[..., Any], if_dropped: _IfDropped) -> Callable[..., Any]:
+def remembering_work(original: Callable[..., Any], if_dropped: _IfDropped) -> Callable[..., Any]:
     """Wrap a method that starts a call, to remember which call its Work belongs to."""
 
     def start(*args: Any, **kwargs: Any) -> Any:
@@ -92,14 +98,14 @@ def _remembering_work(original: Callable[..., Any], if_dropped: _IfDropped) -> C
     return functools.wraps(original)(start)
 
 
-def _start_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def start_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     if state.recorder:
         state.recorder.thread.batch = []
     return result
 
 
-def _end_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def end_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Tie a batch's calls to its one Work. NCCL gives none if the stream already waits for them."""
     recorder = state.recorder
     if recorder is None:
@@ -161,6 +167,33 @@ def _recorded_wait(original: Callable[..., Any]) -> Callable[..., Any]:
 
     hide_from_dynamo(wait, callees=True)
     return functools.wraps(original)(wait)
+
+
+def _remembering_future(original: Callable[..., Any], work: Any) -> Any:
+    """Remember which call a future belongs to. That of a queued call is complete at once, so it is left out."""
+    future, recorder = original(work), state.recorder
+    started = recorder.started.get(id(work)) if recorder else None
+    if recorder and started and started[0]() is work and type(started[1]) is not QueuedCall:
+        recorder.started[id(future)] = (weakref.ref(future), started[1])
+    return future
+
+
+def _future_wait(original: Callable[..., Any], future: Any) -> Any:
+    recorder = state.recorder
+    started = recorder.started.get(id(future)) if recorder else None
+    # On gloo's own threads, a callback only asks for the value.
+    is_main = threading.get_ident() == threading.main_thread().ident
+    if recorder is None or started is None or started[0]() is not future or not is_main:
+        return original(future)
+    recorder.started.pop(id(future), None)
+    recorder.waiting(started[1], sys._getframe())
+    failed = True
+    try:
+        result = original(future)
+        failed = False
+        return result
+    finally:
+        recorder.waited(started[1], failed)
 
 
 def _is_still_queued(recorder: Recorder, queued: QueuedCall, work: Any) -> bool:

@@ -2,6 +2,7 @@
 
 It is *expected* if its launcher gave it a number, *joining* once it calls `init_process_group`, and *joined* once
 the job's store has told it its place in the order of joining. The supervisor sorts ledgers into jobs by these.
+A process without a default group joins by building a group by hand.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextlib
 import itertools
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +19,7 @@ from typing import Any
 from hangproof import faults
 from hangproof.ledger import exits
 from hangproof.rank.patching import wrap
-from hangproof.rank.record import exit_status, rendezvous
+from hangproof.rank.record import exit_status, members, rendezvous
 from hangproof.rank.startup import launchers, monitored
 from hangproof.rank.state import state
 
@@ -35,6 +37,8 @@ class RankIdentity:
         wrap(c10d, "rendezvous", self._rendezvous)
         wrap(c10d, "_new_process_group_helper", self._new_group)
         wrap(sys.modules.get("torch.multiprocessing.spawn"), "_wrap", self._spawned)
+        for backend_class in members.backend_classes():
+            wrap(backend_class, "__init__", self._building)
 
     def expect(self, rank: int, world_size: int) -> None:
         """Record as the rank that a launcher has named. `world_size` is 0 where it does not say."""
@@ -53,17 +57,27 @@ class RankIdentity:
 
     def _new_group(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if len(args) >= 5:
-            world_size, rank, members, backend, store = args[:5]
-            if not members and backend != "fake" and 0 <= rank < world_size:
+            world_size, rank, ranks, backend, store = args[:5]
+            if not ranks and backend != "fake" and 0 <= rank < world_size:
                 _count_attempt(rank)
                 self._enter("joined", rank, world_size, **_join_order(store))
         return original(*args, **kwargs)
+
+    def _building(self, original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
+        building = members.by_hand(args, kwargs)
+        if building and _is_a_new_job(building):
+            _count_attempt(building.rank)
+            self._enter("joined", building.rank, building.size, **_join_order(building.store))
+        return original(backend, *args, **kwargs)
 
     def _enter(self, stage: str, rank: int, world_size: int, **facts: object) -> None:
         pid, folder = os.getpid(), state.watch_folder
         before = state.join_stage[1] if state.join_stage[0] == pid else ""
         state.join_stage = (pid, stage)
         if before == "joined" and state.recorder:
+            for built in list(state.recorder.groups.hand_built.values()):
+                if built.backend() is not None:  # it may go on using this one, unrecorded
+                    state.recorder.aborted(built.state.group)
             state.recorder.define("process", left=True)  # a new default group is a new attempt
         if before in ("", "joined"):
             if state.is_monitored and not (folder := monitored.register()):
@@ -75,6 +89,19 @@ class RankIdentity:
         elif state.recorder:
             state.identity = (rank, world_size)
             state.recorder.define("process", stage=stage, rank=rank, world_size=world_size, **facts)
+        if state.recorder:
+            state.recorder.groups.job = str(facts.get("job", ""))
+
+
+def _is_a_new_job(building: members.Building) -> bool:
+    """Whether a group that is built by hand says which rank the process is, better than anything before it."""
+    if threading.current_thread() is not threading.main_thread():  # threads may play all the ranks
+        return False
+    if state.join_stage[0] != os.getpid() or state.identity is None:
+        return True
+    if state.join_stage[1] == "joined":
+        return building.size > state.identity[1] and not sys.modules["torch.distributed"].is_initialized()
+    return state.identity[1] == 0 or state.identity == (building.rank, building.size)
 
 
 def _process_facts() -> dict[str, object]:
