@@ -28,10 +28,13 @@ def test_the_public_api_is_pinned():
         "UsageError",
         "Verdict",
         "hunt",
+        "in_rank",
         "run",
         "watch",
     ]
     assert all(getattr(hangproof, name) for name in hangproof.__all__)
+    assert not inspect.signature(hangproof.in_rank).parameters
+    assert isinstance(hangproof.Verdict.results, property)
     assert " ".join(inspect.signature(hangproof.run).parameters) == (
         "target nproc args backend start timeout stall env cwd out expect check faults"
     )

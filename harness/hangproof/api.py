@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from hangproof.model.job import (
     check_nproc,
     check_seconds,
 )
+from hangproof.model.results import PROBLEM, VALUE, Results, Returned
 from hangproof.model.verdict import JobFailed, Verdict, check_expect, meets
 from hangproof.session import live
 from hangproof.session.result import Result
@@ -54,13 +56,14 @@ def run(
 
     As under torchrun, the target calls `init_process_group` itself. Raises `JobFailed`, with the
     report, unless the job passes or has the outcome or cause in `expect`, or `check` is false.
+    The verdict's `results` are what the function returned in each rank.
     """
     __tracebackhide__ = True
     check_expect(expect)
     job = describe_job(target, nproc, args, backend, start, env, cwd)
     check_seconds("stall", stall)
     job = replace(job, limits=Limits(timeout, stall), faults=parse_all(faults, nproc))
-    return checked(live.run(job, Path(out) if out else None, home=Path.cwd()), expect, check)
+    return checked(_run_for_results(job, Path(out) if out else None), expect, check)
 
 
 def watch(
@@ -149,6 +152,24 @@ def describe_job(
     return Job(
         _target(target, args), nproc, backend, start, env=_environment(env), cwd=Path.cwd() / (cwd or "")
     )
+
+
+def _run_for_results(job: Job, out: Path | None) -> Result:
+    """Run the job, and add what its ranks returned to the verdict."""
+    if not isinstance(job.target, Function):
+        return live.run(job, out, home=Path.cwd())
+    # Not in the run folder, which is kept and passed around.
+    with tempfile.TemporaryDirectory(prefix="hangproof-results-", ignore_cleanup_errors=True) as folder:
+        result = live.run(replace(job, target=replace(job.target, results=folder)), out, home=Path.cwd())
+        results = Results([_returned(Path(folder, str(rank))) for rank in range(job.nproc or 0)])
+    return replace(result, verdict=replace(result.verdict, _results=results))
+
+
+def _returned(stem: Path) -> Returned:
+    value, problem = stem.with_suffix(VALUE), stem.with_suffix(PROBLEM)
+    if value.exists():
+        return value.read_bytes()
+    return problem.read_text(errors="replace") if problem.exists() else None
 
 
 def _if_running(result: Result) -> None:

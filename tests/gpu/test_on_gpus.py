@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+import hangproof
+from hangproof.plugin import gpus
 from hangproof.rank.record import accelerators
 from hangproof.rank.state import state
 
@@ -124,3 +126,17 @@ def test_the_watchdog_is_a_symptom(dist_env):
     if dist_env.rank == 1:
         os.read(os.pipe()[0], 1)
     dist.barrier()
+
+
+def model_on_a_gpu():
+    dist.init_process_group("gloo")
+    model = torch.nn.Linear(2, 1).cuda()
+    return model, model(torch.ones(2, device="cuda"))
+
+
+@pytest.mark.multigpu
+def test_returned_tensors_arrive_on_the_cpu(pytestconfig, tmp_path):
+    gpus.require(pytestconfig, 1)
+    ((model, output),) = hangproof.run(model_on_a_gpu, 1, out=tmp_path).results
+    assert output.requires_grad
+    torch.testing.assert_close(model(torch.ones(2)), output)  # which compares the devices too

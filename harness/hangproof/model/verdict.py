@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import InitVar, asdict, dataclass, field
 from typing import Any
 
 from hangproof.model.causes import Cause as Cause
 from hangproof.model.choices import Slug, check_choice
+from hangproof.model.results import Results
 
 REPORT_FORMAT = 1
 
@@ -56,9 +57,22 @@ class Verdict:
     decision: dict[str, Any] | None = field(default=None, repr=False)
     blame: str | None = field(default=None, repr=False)
     slow_ranks: list[int] = field(default_factory=list, repr=False)
+    _results: InitVar[Results | None] = None  # no field, so that `asdict` and report.json leave it out
+
+    def __post_init__(self, _results: Results | None) -> None:
+        object.__setattr__(self, "_results", _results)
 
     def __str__(self) -> str:
         return self.report
+
+    @property
+    def results(self) -> list[Any]:
+        """What the function given to `hangproof.run` returned, by rank. None for a rank that returned nothing.
+
+        Raises `HangproofError` if a value could not be pickled, or cannot be loaded in this process.
+        """
+        results: Results | None = vars(self).get("_results")
+        return results.values if results else [None] * self.world_size
 
 
 class JobFailed(AssertionError):

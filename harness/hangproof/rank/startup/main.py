@@ -22,7 +22,7 @@ from hangproof.model.frames import frame_at
 from hangproof.model.job import Function, Module, Script, Target
 from hangproof.rank import watched
 from hangproof.rank.paths import loading
-from hangproof.rank.startup import attach
+from hangproof.rank.startup import attach, own_store, returned
 from hangproof.rank.state import state
 
 _launcher: list[ModuleType] = []  # the former `__main__`, which is still running us
@@ -58,7 +58,7 @@ def run(assignment: Assignment) -> int:
         state.install_once(loading.install)
     attach.install_hooks()
     try:
-        _run_target(assignment.target)
+        _run_target(assignment.target, assignment.rank)
         return 0
     except BaseException as error:
         if state.recorder:
@@ -80,7 +80,7 @@ def run_spawned(fd: int) -> None:
     sys.exit(status)
 
 
-def _run_target(target: Target) -> None:
+def _run_target(target: Target, rank: int | None) -> None:
     main = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     _launcher.append(sys.modules["__main__"])
@@ -96,7 +96,7 @@ def _run_target(target: Target) -> None:
         ownership.run_as_module(target.name)
         runpy._run_module_as_main(target.name)  # type: ignore[attr-defined]
     else:
-        _run_function(target)
+        _run_function(target, rank)
 
 
 def _put_first(folder: str) -> None:
@@ -143,7 +143,9 @@ def _run_script(script: Script, main: ModuleType) -> None:
     exec(code, vars(main))
 
 
-def _run_function(target: Function) -> None:
+def _run_function(target: Function, rank: int | None) -> None:
+    if rank is not None:
+        own_store.install()
     sys.argv = [target.main_file or target.file or "-c"]
     sys.path[:] = target.sys_path
     ownership.run_as_script(target.file or sys.argv[0])
@@ -151,8 +153,11 @@ def _run_function(target: Function) -> None:
         # Under another name, as multiprocessing does it, so that the `__main__` guard stays shut.
         sys.modules["__main__"] = _load("__mp_main__", target.main_file)
     module = sys.modules["__main__"] if target.module == "__main__" else _import(target)
-    function = operator.attrgetter(target.qualname)(module)
-    function(*pickle.loads(target.pickled_args))
+    function, pid = operator.attrgetter(target.qualname)(module), os.getpid()
+    value = function(*pickle.loads(target.pickled_args))
+    # A child that the function has forked may return from it too.
+    if target.results and rank is not None and value is not None and os.getpid() == pid:
+        returned.save(value, target.results, rank)
 
 
 def _import(target: Function) -> ModuleType:
@@ -161,7 +166,11 @@ def _import(target: Function) -> ModuleType:
     except (ImportError, ValueError):
         spec = None
     if target.file and (spec is None or spec.origin != target.file):
-        return _load(target.module, target.file)  # pytest imports test files from outside sys.path
+        # pytest imports test files from outside sys.path. pickle imports a class's top package, so there must be one.
+        package, dot, _ = target.module.partition(".")
+        if dot and package not in sys.modules and importlib.util.find_spec(package) is None:
+            sys.modules[package] = ModuleType(package)
+        return _load(target.module, target.file)
     return importlib.import_module(target.module)
 
 
