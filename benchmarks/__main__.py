@@ -12,6 +12,7 @@ from benchmarks import attaching, dumps, judging, launching, logs, naming, overh
 
 BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "tests": launching.further_tests,
+    "imports": launching.real_imports,
     "cold": launching.cold_run,
     "verdict": launching.verdict_delay,
     "recording": overhead.recording_cost,

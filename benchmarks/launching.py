@@ -27,11 +27,32 @@ def further_tests(scratch: Path) -> None:
     }
     seconds = {}
     for name, file in files.items():
-        report, tests = scratch / f"{file}.xml", shutil.copy(JOBS / f"{file}.py", scratch)
-        quietly([sys.executable, "-m", "pytest", f"--junitxml={report}", tests], scratch)
-        cases = list(ElementTree.parse(report).iter("testcase"))
-        seconds[name] = [float(case.attrib["time"]) for case in cases[1:-1]]
+        seconds[name] = _test_times(shutil.copy(JOBS / f"{file}.py", scratch), scratch)[1:-1]
     compare("each further two-rank test (target: 1/30)", seconds, "s", 3)
+
+
+def real_imports(scratch: Path) -> None:
+    """The same tests in a module that imports more than torch, in alternating runs."""
+    imports = {
+        "torch alone": "",
+        "torchmetrics": "import torchmetrics",
+        "Lightning": "import pytorch_lightning",
+        "Transformers": "from transformers import AutoModelForCausalLM, AutoTokenizer, BertModel, Trainer",
+    }
+    runs: dict[str, list[list[float]]] = {name: [] for name in imports}
+    for _ in range(ROUNDS):
+        for name, statement in imports.items():
+            tests = scratch / f"test_{name.split()[0]}.py"
+            tests.write_text(f"{statement}\n{(JOBS / 'under_ranks.py').read_text()}")
+            runs[name].append(_test_times(tests, scratch))
+    further = {name: [time for run in own for time in run[1:-1]] for name, own in runs.items()}
+    compare("each further two-rank test, by its module's imports (target: x2)", further, "s", 3)
+    compare("the first test", {name: [run[0] for run in own] for name, own in runs.items()}, "s", 1)
+
+
+def _test_times(tests: object, scratch: Path) -> list[float]:
+    quietly([sys.executable, "-m", "pytest", "--junitxml=times.xml", tests], scratch)
+    return [float(case.attrib["time"]) for case in ElementTree.parse(scratch / "times.xml").iter("testcase")]
 
 
 def cold_run(scratch: Path) -> None:

@@ -23,6 +23,7 @@ def warm_pytester(request, monkeypatch):
     home = os.path.expanduser("~")
     pytester = request.getfixturevalue("pytester")
     monkeypatch.setenv("HOME", home)  # pytester gives each test its own, and a server suits only one
+    monkeypatch.setenv("COLUMNS", "200")  # pytest 8 cuts its summary to that, even with -vv
     return pytester
 
 

@@ -14,6 +14,7 @@ PRELOADED = {
     "asks": "import hangproof\nIN_RANK = hangproof.in_rank()",
     "tries": "try:\n    import not_installed\nexcept ImportError:\n    pass",
     "joins_its_thread": "import threading\n(t := threading.Thread(target=int)).start()\nt.join()",
+    "logs": "import logging, tempfile\nlogging.getLogger('own').error(tempfile.gettempdir())",
     "below_a_thread": "",
     "package/__init__": "",
     "package/quiet": "",
@@ -91,10 +92,12 @@ def write(pytester, modules, tests, option):
 @pytest.mark.slow
 def test_a_module_is_preloaded_only_if_no_rank_could_tell(pytester):
     write(pytester, {**PRELOADED, **LEFT_TO_RANKS, "added": ""}, TESTS, "added, -excluded")
-    result = pytester.runpytest_subprocess()
+    result = pytester.runpytest_subprocess("--durations=1")
     result.assert_outcomes(passed=6, failed=1)
     # The preloaded module has its probes.
     result.stdout.fnmatch_lines(["*_ test_hang _*", "  plain.py:5 in sync: true on rank 0, false on rank 1"])
+    result.stdout.fnmatch_lines_random(["starts_thread: starts a thread", "reads_size: reads WORLD_SIZE"])
+    result.stdout.no_fnmatch_line("imports_that: *")
 
 
 ONE_RANK = """

@@ -25,7 +25,8 @@ def test_each_patch_is_installed_once_and_fault_points_last(run_job):
     """
     verdict = run_job(body, faults=["delay:seconds=0.01"])
     installed = (Path(verdict.run_dir) / "rank-0.stdout.log").read_text().split()
-    assert installed[installed.index("rank.paths.loading") + 1 :] == [
+    assert installed[-6:] == [
+        "rank.paths.loading",
         "rank.faults.collectives",
         "frameworks.lightning",
         "frameworks.huggingface",

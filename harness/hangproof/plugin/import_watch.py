@@ -10,11 +10,13 @@ import builtins
 import contextlib
 import ctypes
 import importlib.util
+import itertools
 import os
 import pickle
 import signal
 import stat
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
@@ -25,6 +27,7 @@ from _pytest.assertion.rewrite import AssertionRewritingHook
 from hangproof.launch.environment import OF_ONE_JOB
 from hangproof.model.job import Import
 from hangproof.model.ownership import library_of
+from hangproof.plugin.request import FoundImports
 from hangproof.rank.forkserver import environ, threads
 from hangproof.rank.patching import patched
 
@@ -45,8 +48,9 @@ class ImportWatch:
         self._left_out = left_out
         self._loaded: dict[str, Import] = {}  # in the order in which they started
         self._stack = [_TEST]
-        self._unfit = {_TEST}
+        self._unfit = {_TEST: ""}  # each with why, unless that goes without saying
         self._needed_by: defaultdict[str, set[str]] = defaultdict(set)
+        self._effects: list[str] = []  # so far. An import has those of the ones that it makes, too
         self._own: set[str] = set()  # the user's modules
         self._changed_by: dict[str, str] = {}  # for each variable, the module that changed it
         self._env = dict(os.environ)
@@ -69,13 +73,15 @@ class ImportWatch:
                 undo.enter_context(patched(os, name, self._ask_process))
             yield
 
-    def fit(self) -> list[Import]:
-        """The modules that qualify, in an order in which they can be imported."""
+    def found(self) -> FoundImports:
         unfit = list(self._unfit)
         for name in unfit:
             unfit += self._needed_by.pop(name, ())
         names = self._loaded.keys() - unfit
-        return [found for name, found in self._loaded.items() if name in names and _is_importable(name)]
+        return FoundImports(
+            [module for name, module in self._loaded.items() if name in names and _is_importable(name)],
+            {name: why for name, why in self._unfit.items() if why and name in self._loaded},
+        )
 
     def _load(self, original: Callable[..., Any], spec: ModuleSpec) -> Any:
         name, file = spec.name, spec.origin if spec.has_location else None
@@ -85,9 +91,16 @@ class ImportWatch:
             self._depend(name, parent)
         if is_own := bool(file and not library_of(file)):
             self._own.add(name)
-        if is_listed(name, self._left_out) or (is_own and self._is_prepared_for(spec)):
-            self._unfit.add(name)
-        threads_before, files_before, before = threads.running(), _open_files(), _state(is_own)
+        if is_listed(name, self._left_out) or (is_own and isinstance(spec.loader, AssertionRewritingHook)):
+            self._unfit[name] = ""
+        elif is_own and _default_dtype() != self._dtype:
+            self._unfit[name] = "is imported under another default dtype"
+        known, threads_before, files_before, before = (
+            len(self._effects),
+            threads.running(),
+            _open_files(),
+            _state(is_own),
+        )
         self._stack.append(name)
         try:
             return original(spec)
@@ -96,12 +109,13 @@ class ImportWatch:
             raise
         finally:
             self._stack.pop()
-            if _state(is_own) != before or _has_opened(files_before) or threads.started_since(threads_before):
-                self._unfit.add(name)
-
-    def _is_prepared_for(self, spec: ModuleSpec) -> bool:
-        """Whether the test's session has a hand in what this module becomes."""
-        return isinstance(spec.loader, AssertionRewritingHook) or _default_dtype() != self._dtype
+            effects = [effect for effect, value in _state(is_own).items() if before.get(effect) != value]
+            effects += ["keeps a file or a socket open"] * _has_opened(files_before)
+            effects += ["starts a thread"] * threads.started_since(threads_before)
+            if effects:
+                own = [effect for effect in effects if effect not in self._effects[known:]]
+                self._unfit.setdefault(name, own[0] if own else "")
+                self._effects += own
 
     def _import_statement(
         self,
@@ -139,7 +153,7 @@ class ImportWatch:
         if name in self._loaded:
             self._needed_by[name].add(importer)
         elif name in sys.modules and self._was_put_there(name):
-            self._unfit.add(importer)
+            self._unfit.setdefault(importer, f"imports {name}, which the tests have put in sys.modules")
 
     def _was_put_there(self, name: str) -> bool:
         """As a mock is, or a test's module by pytest. A package may well make up modules of its own."""
@@ -150,27 +164,29 @@ class ImportWatch:
         return not is_known or isinstance(_loader_of(name), AssertionRewritingHook)
 
     def _read(self, variable: str) -> None:
-        if variable in _OF_ONE_TEST:
-            self._unfit.add(self._stack[-1])
+        if variable in _OF_ONE_TEST or self._changed_by.get(variable) == _TEST:
+            self._unfit.setdefault(self._stack[-1], f"reads {variable}")
         elif variable in self._changed_by:
             self._needed_by[self._changed_by[variable]].add(self._stack[-1])
 
     def _written(self, variable: str, value: str | None) -> None:
         if value is None or variable in _OF_ONE_TEST:
-            self._unfit.add(self._stack[-1])
+            self._unfit.setdefault(self._stack[-1], f"changes {variable}")
         if value != self._env.get(variable):
             self._changed_by[variable] = self._stack[-1]
 
     def _ask_process(self, original: Callable[..., Any], *args: Any) -> Any:
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        if not caller.startswith(("hangproof.", "logging")):
-            self._depend_on_process()
+        callers = [frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(2)), 3)]
+        is_forgotten = callers[0].f_globals.get("__name__", "").startswith(("hangproof.", "logging"))
+        # `tempfile.gettempdir` makes a file only to try the folder.
+        if not is_forgotten and callers[-1].f_code.co_name != "_get_default_tempdir":
+            self._depend_on_process(f"calls os.{original.__name__}")
         return original(*args)
 
-    def _depend_on_process(self) -> None:
+    def _depend_on_process(self, why: str = "reads the whole environment") -> None:
         """Libraries are written to be forked, and keep no pid or the like that matters. The user's code may."""
         if self._stack[-1] in self._own:
-            self._unfit.add(self._stack[-1])
+            self._unfit.setdefault(self._stack[-1], why)
 
 
 def _is_importable(name: str) -> bool:
@@ -184,12 +200,18 @@ def _loader_of(name: str) -> object:
     return None
 
 
-def _state(is_own: bool) -> tuple[object, ...]:
-    """What an import must leave as it is. A rank has its own signal handlers and its own seeds."""
+def _state(is_own: bool) -> dict[str, object]:
+    """What an import must leave as it is, by the words for changing it."""
     torch = sys.modules["torch"]
-    handlers = [signal.getsignal(number) for number in _SIGNALS]
-    common = (handlers, _has_children(), torch.cuda.is_initialized(), torch.initial_seed(), _default_dtype())
-    return (*common, os.getcwd(), *(_generators() if is_own else ()))
+    return {
+        "starts CUDA": torch.cuda.is_initialized(),
+        "starts a process": _has_children(),
+        "sets a signal handler": [signal.getsignal(number) for number in _SIGNALS],
+        "sets the default dtype": _default_dtype(),
+        "changes the working folder": os.getcwd(),
+        "sets a seed": torch.initial_seed(),
+        "uses a global random generator": list(_generators()) if is_own else None,
+    }
 
 
 def _default_dtype() -> object:

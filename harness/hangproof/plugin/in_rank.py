@@ -100,7 +100,7 @@ def run_test(request: Request, relaunched: bool = False) -> None:
             cleanup.enter_context(rank_coverage.measured(request.coverage, request.nodeid))
             config = _configure(request, rank_plugin)
             item = rank_plugin.collect(cleanup.enter_context(_session(config)))
-        request.send(rank, "imports", imports.fit())
+        request.send(rank, "imports", imports.found())
         rank_plugin.agree_on_inputs(item)
         os.chdir(start_in)
         if not is_watched:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from typing import Any
 
 import pytest
 
@@ -13,6 +13,8 @@ from hangproof.model.errors import ImportFailed, UsageError
 from hangproof.model.job import Function, Import
 from hangproof.model.ownership import library_of
 from hangproof.plugin.import_watch import is_listed
+from hangproof.plugin.request import FoundImports
+from hangproof.report.escaping import printable
 
 OPTION = "hangproof_preload"
 _ALWAYS = ("torch", "pytest", "hangproof")
@@ -36,18 +38,30 @@ class PreloadList:
         self._added = [name for name in entries if name[0] != "-" and not is_listed(name, self.left_out)]
         if any(is_listed(name, self.left_out) for name in _found):
             _keep_only([])
+        self._unfit: dict[str, str] = {}
         config.add_cleanup(_keep_libraries)
+        config.pluginmanager.register(self)
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        """Tell whoever asks why the tests are slow."""
+        unfit = {name: why for name, why in self._unfit.items() if name not in _found}
+        if unfit and config.getoption("durations", None) is not None:
+            terminalreporter.section("imported again in each rank, with all that imports them")
+            for name, why in unfit.items():
+                terminalreporter.write_line(printable(f"{name}: {why}"))
 
     def applied_to(self, function: Function) -> Function:
         loaded = [name for name in function.loaded if not is_listed(name, self.left_out)]
         imports = (*map(Import, self._added), *_found.values())
         return dataclasses.replace(function, loaded=(*loaded, "hangproof.plugin.preload"), imports=imports)
 
-    def learn(self, by_rank: Iterable[list[Import]]) -> bool:
+    def learn(self, by_rank: list[FoundImports]) -> bool:
         """Add the modules that every rank has found fit, and return whether there were any."""
-        first, *others = list(by_rank) or [[]]
+        for found in by_rank:
+            self._unfit.update(found.unfit)
+        first, *others = [found.fit for found in by_rank] or [[]]
         common = set(first).intersection(*others)
-        new = {found.name: found for found in first if found in common and found.name not in _found}
+        new = {each.name: each for each in first if each in common and each.name not in _found}
         _found.update(new)
         return bool(new)
 
@@ -57,7 +71,9 @@ class PreloadList:
             raise error
         if all(name in self._added for name in error.modules):
             raise UsageError(f"{OPTION}: {error}")
-        self.left_out += [name for name in error.modules if name not in self._added]
+        blamed = [name for name in error.modules if name not in self._added]
+        self.left_out += blamed
+        self._unfit[blamed[0]] = f"in a fork server, {error}"
         _keep_only([])
 
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from hangproof.model.job import Import
 from hangproof.model.verdict import Outcome, Verdict, meets
 from hangproof.model.wording import name_ranks
-from hangproof.plugin.request import Request
+from hangproof.plugin.request import FoundImports, Request
 from hangproof.plugin.subtests import Subtests
 from hangproof.report.escaping import as_last_seen, printable
 from hangproof.runs.folder import RunFolder
@@ -31,7 +30,7 @@ class RankReports:
 
     def __init__(self, item: pytest.Item, request: Request, verdict: Verdict) -> None:
         self.verdict, self.expect = verdict, request.case.expect
-        self.imports: list[list[Import]] = []  # of each rank that got as far as the test
+        self.imports: list[FoundImports] = []  # of each rank that got as far as the test
         self.quit = ""  # the debugger's reason for ending the run
         self._is_watched = request.case.is_watched
         self._reports: list[RankReport] = []

@@ -6,13 +6,21 @@ import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from hangproof.model.job import Import
 from hangproof.plugin import rank_coverage
 from hangproof.plugin.marker import Case
 from hangproof.plugin.parameters import Position
 
 Subject = Literal["report", "subtest", "warning", "imports", "example", "seed", "quit"]
+
+
+class FoundImports(NamedTuple):
+    """What a rank has imported in collecting its test."""
+
+    fit: list[Import]  # for a fork server, in an order in which they can be imported
+    unfit: dict[str, str]  # each with what it does. Those that only import one of them are left out
 
 
 @dataclass(frozen=True)
