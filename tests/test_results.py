@@ -53,8 +53,8 @@ def tensors():
 def on_rank_1(what):
     if join() == 0:
         return MARK.upper()
-    if what == "raise":
-        raise ValueError
+    if what == "fail":
+        sys.modules["torch.distributed"].barrier()  # it raises once rank 0 has left
     return {"lock": threading.Lock(), "unloadable": Unloadable(), "nothing": None}[what]
 
 
@@ -96,7 +96,7 @@ def test_a_value_that_cannot_travel_fails_only_its_reader(what, message):
 
 def test_a_rank_that_failed_has_no_value():
     with pytest.raises(hangproof.JobFailed) as raised:
-        hangproof.run(on_rank_1, args=["raise"])
+        hangproof.run(on_rank_1, args=["fail"])
     assert raised.value.verdict.results == [MARK.upper(), None]
 
 

@@ -82,7 +82,8 @@ def _final(judged: list[Judged], ending: Ending) -> Judged:
 
 def _is_a_guest(history: History) -> bool:
     """Whether its ranks only built a group by hand with others, which count as the ranks of another attempt."""
-    return bool(history.absent) and all(group.name.startswith(HAND_BUILT) for group in history.next_seq)
+    are_hand_built = {group.name.startswith(HAND_BUILT) for group in history.next_seq}
+    return bool(history.absent) and are_hand_built == {True}
 
 
 def _command_failed(status: int, of_ranks: Finding) -> Finding:
