@@ -100,22 +100,38 @@ def test_a_module_is_preloaded_only_if_no_rank_could_tell(pytester):
     result.stdout.no_fnmatch_line("imports_that: *")
 
 
-ONE_RANK = """
-import os, pytest
-import {0}
+AFTER_A_PATCH = """
+import os, pytest, torch, settings
 
-@pytest.mark.ranks(1)
+settings.DEBUG = True
+torch.cuda.device_count = lambda: 8
+import fussy
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("turn", range(3))
 def test_it(turn):
-    assert {0}.IMPORTED_BY == os.getpid()
+    assert fussy.IMPORTED_BY == os.getpid()
+    assert turn < 2 or settings.IMPORTED_BY == os.getppid()
 """
 
 
-@pytest.mark.exhaustive
-def test_a_module_that_fails_only_in_a_server_goes_back_to_the_ranks(pytester):
-    in_a_session = "import sys\nassert 'conftest' in sys.modules"
-    write(pytester, {"conftest": "", "fussy": in_a_session}, ONE_RANK.format("fussy"), "")
-    pytester.runpytest_subprocess().assert_outcomes(passed=3)
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        pytest.param("from settings import DEBUG", "fussy.DEBUG gets another value", marks=pytest.mark.slow),
+        pytest.param(
+            "from torch.cuda import device_count", "fussy.device_count *", marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            "import settings\nassert settings.DEBUG", "*AssertionError*", marks=pytest.mark.exhaustive
+        ),
+    ],
+)
+def test_a_module_that_turns_out_otherwise_in_a_server_goes_back_to_the_ranks(pytester, text, reason):
+    write(pytester, {"settings": "DEBUG = False", "fussy": text}, AFTER_A_PATCH, "")
+    result = pytester.runpytest_subprocess("--durations=1")
+    result.assert_outcomes(passed=3)
+    result.stdout.fnmatch_lines([f"fussy: in a fork server, {reason}"])
 
 
 @pytest.mark.parametrize(

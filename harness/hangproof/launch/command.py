@@ -56,7 +56,11 @@ class CommandLauncher(Launcher):
             request = protocol.StartCommand(job.target.words, env, cwd, job.report_only, namespace)
         else:
             request = protocol.StartRank(
-                Assignment(job.target, None, 0, ""), env, cwd, not server.can_fork, namespace
+                Assignment(targets.for_rank(job.target), None, 0, ""),
+                env,
+                cwd,
+                not server.can_fork,
+                namespace,
             )
         with self._streams(None) as streams:
             server.ask(request, streams)

@@ -78,7 +78,7 @@ class RankLauncher(Launcher):
             if not forks:
                 env["PYTHONHASHSEED"] = self.hash_seeds[rank]
             server.job_mark = f"TORCHELASTIC_RUN_ID={run_id}"
-            assignment = Assignment(job.target, rank, len(envs), str(self._folder.ledgers))
+            assignment = Assignment(targets.for_rank(job.target), rank, len(envs), str(self._folder.ledgers))
             with self._streams(rank) as streams:
                 server.ask(protocol.StartRank(assignment, env, str(job.cwd), not forks, namespace), streams)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import importlib.machinery
 import importlib.util
@@ -15,7 +16,7 @@ import zipfile
 from collections.abc import Iterator
 
 from hangproof.model.errors import UsageError
-from hangproof.model.job import Command, Function, Job, Module, Script
+from hangproof.model.job import Command, Function, Job, Module, Script, Target
 from hangproof.rank.forkserver import modules, protocol
 
 FRAMEWORKS = ("torch", "pytorch_lightning", "lightning")
@@ -56,6 +57,11 @@ def modules_to_preload(job: Job, reused: bool) -> tuple[str, ...]:
 
 def modules_for(function: Function) -> tuple[str, ...]:
     return tuple(dict.fromkeys(["torch", _DYNAMO, *function.loaded]))
+
+
+def for_rank(target: Target) -> Target:
+    """Without what only its fork server needs, which may be thousands of names."""
+    return dataclasses.replace(target, imports=()) if isinstance(target, Function) else target
 
 
 class _Scan:

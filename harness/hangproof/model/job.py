@@ -47,6 +47,7 @@ class Module:
 class Import(NamedTuple):
     name: str
     file: str | None = None  # that it must come from, if that is known
+    values: frozenset[tuple[str, int]] = frozenset()  # checksums that its globals must have
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from hangproof.launch.environment import OF_ONE_JOB
 from hangproof.model.job import Import
 from hangproof.model.ownership import library_of
 from hangproof.plugin.request import FoundImports
-from hangproof.rank.forkserver import environ, threads
+from hangproof.rank.forkserver import environ, modules, threads
 from hangproof.rank.patching import patched
 
 __tracebackhide__ = True
@@ -79,7 +79,11 @@ class ImportWatch:
             unfit += self._needed_by.pop(name, ())
         names = self._loaded.keys() - unfit
         return FoundImports(
-            [module for name, module in self._loaded.items() if name in names and _is_importable(name)],
+            [
+                _as_it_still_is(module)
+                for name, module in self._loaded.items()
+                if name in names and _is_importable(name)
+            ],
             {name: why for name, why in self._unfit.items() if why and name in self._loaded},
         )
 
@@ -103,7 +107,10 @@ class ImportWatch:
         )
         self._stack.append(name)
         try:
-            return original(spec)
+            module = original(spec)
+            if is_own:
+                self._loaded[name] = Import(name, file, modules.checksums(name))
+            return module
         except BaseException:
             del self._loaded[name]  # its importer may go on without it, and would do so in a server too
             raise
@@ -187,6 +194,11 @@ class ImportWatch:
         """Libraries are written to be forked, and keep no pid or the like that matters. The user's code may."""
         if self._stack[-1] in self._own:
             self._unfit.setdefault(self._stack[-1], why)
+
+
+def _as_it_still_is(module: Import) -> Import:
+    """Other modules may have changed its globals since, and a server does not import them all."""
+    return module._replace(values=module.values and module.values & modules.checksums(module.name))
 
 
 def _is_importable(name: str) -> bool:

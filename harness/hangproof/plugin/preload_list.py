@@ -59,9 +59,12 @@ class PreloadList:
         """Add the modules that every rank has found fit, and return whether there were any."""
         for found in by_rank:
             self._unfit.update(found.unfit)
-        first, *others = [found.fit for found in by_rank] or [[]]
-        common = set(first).intersection(*others)
-        new = {each.name: each for each in first if each in common and each.name not in _found}
+        first, *others = [{each.name: each for each in found.fit} for found in by_rank] or [{}]
+        new = {
+            name: each._replace(values=each.values.intersection(*(other[name].values for other in others)))
+            for name, each in first.items()
+            if name not in _found and all(name in other for other in others)
+        }
         _found.update(new)
         return bool(new)
 

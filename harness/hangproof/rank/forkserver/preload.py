@@ -14,7 +14,7 @@ from typing import Any
 
 from hangproof.model.errors import ImportFailed
 from hangproof.model.job import Import
-from hangproof.rank.forkserver import environ, protocol, threads
+from hangproof.rank.forkserver import environ, modules, protocol, threads
 from hangproof.rank.paths import loading
 from hangproof.rank.startup import attach
 from hangproof.rank.state import state
@@ -30,11 +30,11 @@ class Preloader:
         self.temporary_folders: list[Any] = []
         self._read: set[str] = set()
 
-    def import_frameworks(self, modules: Sequence[str]) -> protocol.Ready:
+    def import_frameworks(self, names: Sequence[str]) -> protocol.Ready:
         with self._importing():
-            for module in modules:
+            for module in names:
                 importlib.import_module(module)
-            if modules:
+            if names:
                 attach.install_hooks()
                 for module in _FOR_EACH_RANK:
                     importlib.import_module(module)
@@ -55,6 +55,10 @@ class Preloader:
                 state.install_once(loading.install_in_server)
             for wanted in request.imports:
                 _import(wanted)
+        for wanted in request.imports:
+            # As when a conftest.py changes a setting, or patches a function, before it imports the module.
+            if differing := wanted.values and wanted.values - modules.checksums(wanted.name):
+                raise ImportFailed(f"{wanted.name}.{min(differing)[0]} gets another value", wanted.name)
         ready = self._ready()
         if could_fork and not ready.can_fork:
             raise ImportFailed("an import has started CUDA", *(wanted.name for wanted in request.imports))
