@@ -73,6 +73,12 @@ class LeftToRestart(NamedTuple):
     in_notebook: bool
 
 
+class BetweenTasks(NamedTuple):
+    """They are workers of a pool that wait for their next task, and are shown as if they had exited."""
+
+    ranks: tuple[int, ...]
+
+
 class SilentNode(NamedTuple):
     folder: str
 
@@ -183,7 +189,7 @@ class AboutAttach(NamedTuple):
 
 Note = (
     InsideTry | WatchdogAborted | HandledSignal | KilledWhenDone | LastWait | OtherAttempt | AlsoFound
-    | FaultRole | LeftRunning | LeftToRestart | Rescued
+    | FaultRole | LeftRunning | LeftToRestart | BetweenTasks | Rescued
     | SilentNode | NoRecord | LedgerGap | NoSource | EditedSource | InsideAPackage | BeganEarlier
     | Unreadable | EarlierVerdict
     | DumpLimit | DumpEndsEarly | DumpsWrapped | DumpsReadInPart | DumpsAreNewer | DumpsLackStacks

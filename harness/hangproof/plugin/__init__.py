@@ -24,6 +24,7 @@ _MARKERS = (
     "faults=()): run the test in each of n new processes. n and backend may be lists.",
     "watched(backend=None, gpus=None, timeout=None, stall=60, expect=None, faults=()): "
     "run the test once, in a new process, and judge the ranks that it starts.",
+    "unwatched: under --hangproof-watch, let this test's ranks hang, as it means them to.",
     "multigpu: needs two or more GPUs. hangproof adds it to its NCCL cases.",
 )
 
@@ -45,10 +46,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--hangproof-save-baseline", metavar="FILE", help="save this run's results in FILE")
     parser.addini(
+        "hangproof_stall", "under --hangproof-watch, the seconds without progress that end a test (60)"
+    )
+    parser.addini(
         "hangproof_preload",
         "modules for the fork servers to import, or after a minus sign, to leave to each rank",
         type="args",
     )
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    if early_config.known_args_namespace.hangproof_watch and not hasattr(early_config, "hangproof_rank"):
+        from hangproof.plugin import watch
+
+        watch.start(early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -69,7 +80,7 @@ class _CiReporting:
     """Hands the diagnosis of a failed test to JUnit XML and to GitHub Actions."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._in_worker = hasattr(config, "workerinput")
+        self._in_worker = hasattr(config, "workerinput") or hasattr(config, "hangproof_relayed")
         self._env = dict(os.environ)  # tests may change it
         self._folder = config.invocation_params.dir
         self._publisher: Publisher | None = None

@@ -1,4 +1,4 @@
-"""The start of every Python process under `hangproof watch` or HANGPROOF_MONITOR.
+"""The start of every Python process under `hangproof watch`, HANGPROOF_MONITOR or `pytest --hangproof-watch`.
 
 Most are no ranks, so this imports little. Each installed hangproof.pth names this module, and an
 editable install does not renew that. So it must not move.
@@ -10,10 +10,10 @@ import os
 
 from hangproof.rank.startup import attach, launchers, monitored
 from hangproof.rank.state import state
-from hangproof.rank.variables import HANDOVER, MONITOR, MONITORED, STACKS_ONLY, WATCH
+from hangproof.rank.variables import HANDOVER, MONITOR, MONITORED, STACKS_ONLY, SUITE, WATCH
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
-OWN_VARIABLES = (WATCH, MONITOR, MONITORED, launchers.CLAIMED)
+OWN_VARIABLES = (WATCH, MONITOR, MONITORED, SUITE, launchers.CLAIMED)
 
 
 def begin() -> None:
@@ -24,7 +24,7 @@ def begin() -> None:
     ):  # our own helpers set WATCH to ""
         ledgers = monitored.begin()
     if ledgers and not state.watch_folder:
-        attach.to_any_process(ledgers)
+        attach.to_any_process(ledgers, answers=not monitored.is_suite(ledgers))
         if handover := os.environ.pop(HANDOVER, ""):
             attach.resume_ledger(handover)
         if ledgers != STACKS_ONLY:

@@ -54,6 +54,8 @@ def describe(note: notes.Note) -> str:
         case notes.LeftToRestart(in_notebook):
             then = "the notebook left running" if in_notebook else "torchrun left to start them again"
             return f"the ranks will be killed, and {then}"
+        case notes.BetweenTasks(ranks):
+            return f"{name_ranks(ranks)} did not exit, but went back to the pool while the others waited"
         case notes.SilentNode(folder):
             return f"the node that writes {folder} has gone silent, so its record may be stale"
         case notes.NoRecord(nodes):

@@ -46,7 +46,9 @@ def write(folder: RunFolder, job: Job, start: str, hash_seeds: Sequence[str]) ->
     given |= {"HANGPROOF_HASH_SEEDS": ",".join(hash_seeds)} if hash_seeds else {}
     variables = [f"{name}={shlex.quote(value)}" for name, value in given.items()]
     words = (
-        ["pytest", test] if test and isinstance(job.target, Function) else _command(job_without_secrets(job))
+        ["pytest", test]
+        if test and (isinstance(job.target, Function) or start == "pytest")
+        else _command(job_without_secrets(job))
     )
     content = {
         "format": records.FORMAT,

@@ -114,7 +114,11 @@ class Session:
         announce: Announce = lambda _: None,
         when_written: Announce = lambda _: None,
         long_job: LongJob | None = None,
+        supervisor: Callable[
+            [Job, Launcher, Monitor, Sequence[int], Callable[[], float]], Supervisor
+        ] = Supervisor,
     ) -> None:
+        self._new_supervisor = supervisor
         self._job, self._folder, self._launcher, self._clock = job, folder, launcher, clock
         self._html, self._announce, self._when_written = html, announce, when_written
         self._monitor = Monitor(job, folder, launcher, inspector, clock, long_job)
@@ -152,7 +156,7 @@ class Session:
 
     def _supervise(self, received: Sequence[int]) -> tuple[Result, bool]:
         """The result, and whether it has been published."""
-        supervisor = Supervisor(self._job, self._launcher, self._monitor, received, self._clock)
+        supervisor = self._new_supervisor(self._job, self._launcher, self._monitor, received, self._clock)
         ending = supervisor.run(lambda ending, note: self._publish(self._judge(ending, note)))
         result = self._judge(ending)
         # A watched job's signal handlers may take minutes, so its verdict does not wait for them.

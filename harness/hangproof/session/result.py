@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from hangproof.judge import attempts as judge
-from hangproof.judge import injected, slow_ranks
+from hangproof.judge import idle_workers, injected, slow_ranks
 from hangproof.judge.attempts import Judged
 from hangproof.model import causes
 from hangproof.model.ending import Ending, Reason
@@ -66,7 +66,12 @@ def judge_run(
     ending = max(endings, key=lambda ending: (get_args(Reason).index(ending.reason), bool(ending.status)))
     lost_a_node = len(index.nodes) > 1 and ending.reason not in ("exited", "unknown")
 
+    between_tasks = None
+    if ending.reason == "stall":
+        histories[-1], between_tasks = idle_workers.as_exited(histories[-1])
     history, finding = judge.decide(histories, ending, backend, lost_a_node)
+    if between_tasks:
+        finding = finding.with_notes(between_tasks)
     if index.unreadable and finding.cause == causes.Cause.NO_PROCESS_GROUP:
         finding = Finding(
             Outcome.INCONCLUSIVE, causes.UnreadableLedgers(len(index.unreadable)), certain=False

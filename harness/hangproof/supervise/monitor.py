@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 import os
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -54,6 +55,9 @@ class Monitor:
             self.index.expect(job.nproc)
         self.attempts = list(self.index.attempts)  # those that this node took part in, oldest first
         self.peers = peers.Peers(folder, self.index, may_have_any=job.is_watched)
+        # The pids of other jobs' ranks below the same root, and when one of those or the root last did any work.
+        self.other_ranks: Callable[[], Collection[int]] = tuple
+        self.worked_elsewhere_at = -math.inf
         self._job, self._folder, self._launcher, self._clock = job, folder, launcher, clock
         self._local = LocalRanks(folder, launcher, self.inspector)
         self._source_saver = SourceSaver(folder, self.index.sources)
@@ -143,7 +147,11 @@ class Monitor:
         ranks = {rank.pid: rank.rank for rank in self.living(self.current)}
         waiting: dict[int, Collection[int]] = {rank.pid: () for rank in self.living()}
         waiting |= {pid: history.ranks[rank].waits.keys() for pid, rank in ranks.items()}
-        work = self.inspector.work({**waiting, root: ()} if root else waiting, self._clock())
+        others = dict.fromkeys(self.other_ranks(), ())
+        work = self.inspector.work({**others, **waiting, **({root: ()} if root else {})}, self._clock())
+        elsewhere = [work.pop(pid, Work()) for pid in others.keys() - waiting.keys()]
+        if work.get(root, Work()).is_heavy or any(done.by_main_thread for done in elsewhere):
+            self.worked_elsewhere_at = self._clock()
         # A launcher's little chores count only while it may yet start a rank. A driver may compute between tasks.
         logs = history.ranks.values()
         is_starting = not waiting or (any(log.absent for log in logs) and not any(log.formed for log in logs))

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import threading
 import time
 from collections.abc import Collection
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from hangproof.model.frames import Frame, Stack, without_own_frames
 from hangproof.rank.threads.responder import SUFFIX
 
 _POLL_SECONDS = 0.002
+_ONE_AT_A_TIME = threading.Lock()  # a process has room for one answer, and two jobs' supervisors may ask it
 _ANSWERS = re.compile(rf"-(\d+){re.escape(SUFFIX)}$")
 _SILENT_STATES = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
@@ -37,6 +39,11 @@ class Answer(NamedTuple):
 
 def ask(pids: Collection[int], question: str, patience: float) -> dict[int, Answer]:
     """A process has no answer if it has not imported torch, is stopped, or has a thread that keeps the GIL."""
+    with _ONE_AT_A_TIME:
+        return _ask(pids, question, patience)
+
+
+def _ask(pids: Collection[int], question: str, patience: float) -> dict[int, Answer]:
     token = os.urandom(4).hex()
     files = {pid: file for pid in pids if (file := _send(pid, f"{token} {question}\n"))}
     answers: dict[int, Answer] = {}

@@ -129,9 +129,7 @@ class Supervisor:
                 return elsewhere
             age, found = stopwatch.read(now), self._find(now)
             if found and self._ends_the_job(found, age):
-                if found.reason == "exited" or not (
-                    monitor.has_restarts_left() or monitor.is_in_a_notebook()
-                ):
+                if found.reason == "exited" or not self._is_left_to_restart():
                     return found
                 self._report(report, found, age, LeftToRestart(monitor.is_in_a_notebook()))
                 monitor.kill_for_restart(found)
@@ -170,6 +168,9 @@ class Supervisor:
         # A wrong proof would cost a long job, and a right one may leave a rank writing its checkpoint.
         since_report = age - self._reported.age if self._reported and not self._is_news(found) else 0.0
         return min(since_report, self._stall.idle) >= grace
+
+    def _is_left_to_restart(self) -> bool:
+        return self._monitor.has_restarts_left() or self._monitor.is_in_a_notebook()
 
     def _grace_now(self) -> float:
         """For how long a proof waits, in which nothing moves. A rank that may not be stuck gets as long as any."""

@@ -26,13 +26,17 @@ _OLDEST_TORCH = (2, 4)
 _OLDEST_PYTHON = (3, 9)
 
 
-def to_any_process(ledgers: str) -> None:
-    """Answer requests for stacks, and enter the sandbox. This comes before any of the job's code."""
+def to_any_process(ledgers: str, answers: bool = True) -> None:
+    """Answer requests for stacks, and enter the sandbox. This comes before any of the job's code.
+
+    Without `answers`, the process gets no thread of ours unless it becomes a rank.
+    """
     with contextlib.suppress(OSError):
         stack_dumps.answer_anonymously()
         state.install_once(stack_dumps.install)
     enter_sandbox(ledgers)
-    answer_for_threads()
+    if answers:
+        answer_for_threads()
 
 
 def answer_for_threads() -> None:
@@ -97,14 +101,18 @@ def resume_ledger(handover: str) -> None:
 
 
 def _patch_for_ledger() -> None:
-    from hangproof.rank.record import exceptions
+    from hangproof.rank.record import exceptions, tasks
     from hangproof.rank.startup import reexec
 
     if state.stacks_fd is not None:
         state.install_once(stack_dumps.install)
+    if state.is_monitored:
+        answer_for_threads()
     if state.recorder:
         # No earlier: it wraps sys.stdout, which a forked rank replaces, and it slows a process that catches much.
         state.install_once(exceptions.install, reexec.install)
+        if state.watch_folder:
+            state.install_once(tasks.install)
         _note_missing_patches()
 
 
@@ -141,11 +149,13 @@ def _patch_torch() -> None:
         from hangproof.rank.record import (
             accelerators,
             async_calls,
+            backend_calls,
             callbacks,
             calls,
             dispatcher,
             exceptions,
             groups,
+            hand_built,
             loop_keys,
             native,
             other_threads,
@@ -157,10 +167,12 @@ def _patch_torch() -> None:
 
         hide_modules_from_dynamo(recorder, calls, sites, exceptions, loop_keys, writer, frames)
         hide_modules_from_dynamo(dispatcher, groups, waits, async_calls, accelerators, other_threads)
+        hide_modules_from_dynamo(backend_calls, hand_built)
         state.call_cache = native.load(state)  # the next two leave repeated calls to it
         dispatcher.install()
         waits.install()
         groups.install(on_default_group=_inject_faults)
+        hand_built.install()
         async_calls.install()
         callbacks.install()
         teardown.install()  # its exit handler comes before the job's own, and so runs after them

@@ -80,7 +80,7 @@ class RankIdentity:
                     state.recorder.aborted(built.state.group)
             state.recorder.define("process", left=True)  # a new default group is a new attempt
         if before in ("", "joined"):
-            if state.is_monitored and not (folder := monitored.register()):
+            if state.is_monitored and not (folder := monitored.register(rank, world_size)):
                 return
             with contextlib.suppress(OSError):
                 os.close(os.open(exits.path(folder, pid), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
