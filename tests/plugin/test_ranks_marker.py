@@ -36,6 +36,7 @@ class TestMarkedClass:
     def test_without_collectives(self):
         warnings.warn("from a rank")
         assert not {"msgspec", "jsonyx"} & sys.modules.keys()
+        assert any(holder is vars(dist) for holder in __import__("gc").get_referrers(dist.barrier))
 
 @pytest.mark.ranks(2, init=False)
 def test_own_init():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -31,6 +32,7 @@ class Preloader:
         self._read: set[str] = set()
 
     def import_frameworks(self, names: Sequence[str]) -> protocol.Ready:
+        _show_frozen_referrers()
         with self._importing():
             for module in names:
                 importlib.import_module(module)
@@ -83,6 +85,18 @@ class Preloader:
     def _ready(self) -> protocol.Ready:
         names = frozenset(name.partition(".")[0] for name in sys.modules)
         return protocol.Ready(names, frozenset(self._read), not _has_started_cuda(), _lacks())
+
+
+def _show_frozen_referrers() -> None:
+    """`gc.get_referrers` skips frozen objects. Hypothesis, for one, then warns of a generator that nobody holds."""
+    original = gc.get_referrers
+
+    @functools.wraps(original)
+    def get_referrers(*objects: object) -> list[Any]:
+        gc.unfreeze()
+        return [referrer for referrer in original(*objects) if referrer is not objects]
+
+    gc.get_referrers = get_referrers
 
 
 def _import(wanted: Import) -> None:
