@@ -20,7 +20,11 @@ from hangproof.rank.paths import loading
 from hangproof.rank.startup import attach
 from hangproof.rank.state import state
 
-_FOR_EACH_RANK = ("hangproof.rank.startup.reexec", "hangproof.rank.threads.responder")
+_FOR_EACH_RANK = (
+    "hangproof.rank.record.tasks",
+    "hangproof.rank.startup.reexec",
+    "hangproof.rank.threads.responder",
+)
 
 
 class Preloader:
