@@ -17,7 +17,9 @@ OWN_CODE = "HANGPROOF_OWN_CODE"
 LIBRARY_CODE = "HANGPROOF_LIBRARY_CODE"
 
 # What starts a rank, and so is on its stack above the user's code.
-STARTERS = frozenset("python generated hangproof torch pytest _pytest pluggy pytest_timeout coverage".split())
+STARTERS = frozenset(
+    "python generated hangproof torch pytest _pytest pluggy pytest_timeout coverage xdist execnet".split()
+)
 
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
 _STDLIB = os.path.dirname(os.__file__) + os.sep
