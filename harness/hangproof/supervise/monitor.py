@@ -208,7 +208,10 @@ class Monitor:
             self._long_job.stop()
         living, root = self.living(self.current if children else None), self._launcher.root_pid
         is_last = ending is not None and ending.reason != "exited" and not ending.signal
-        taken = self.inspector.stacks([rank.pid for rank in living], children, root, is_last)
+        others = self.other_ranks() if root else ()  # named, so that they do not count as the root's
+        taken = self.inspector.stacks(
+            [*(rank.pid for rank in living), *others], children, root, is_last and not others
+        )
         self.state.other_stacks = [stack for stack, _ in taken.get(root, ()) if innermost_user_frame(stack)]
         for attempt in self.attempts:
             for rank in self.living(attempt):

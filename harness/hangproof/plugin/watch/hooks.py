@@ -25,6 +25,7 @@ from hangproof.plugin import outcomes
 from hangproof.plugin.watch import interrupts, verdicts, workers
 from hangproof.plugin.watch.connection import Connection
 from hangproof.plugin.watch.relay import Relay
+from hangproof.rank.state import state
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _FOR_CLEANING_UP = 5.0  # seconds, for the rest of the phase that has hung
@@ -152,8 +153,7 @@ class Watch:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         self._may_interrupt = False
         self._begin_test(None)
-        if self._board.has_supervisor:
-            self._guard_last_hooks(session)
+        self._guard_last_hooks(session)
         return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -269,9 +269,11 @@ class Watch:
         self._doomed.add(job.ranks[0])
         if self._item and (cancel := getattr(self._config.hook, "pytest_timeout_cancel_timer", None)):
             cancel(item=self._item)  # we see to it that the test ends
-        self._renewal = max(self._renewal, self._renewal_for(job))
         self._has_lost_ranks = self._board.wants_ticks = True
         self._is_rank = self._supervisor.pid in job.ranks
+        if self._is_rank:
+            state.install_once(interrupts.ignore_own_launcher)
+        self._renewal = max(self._renewal, self._renewal_for(job))
         pools = workers.pools_with(job.ranks)
         answer: Awaits = "the job" if pools else "nothing"
         self._supervisor.answer({job.ranks[0]: answer})

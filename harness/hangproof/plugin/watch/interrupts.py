@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import signal
 import threading
+from collections.abc import Callable
 from time import CLOCK_MONOTONIC, clock_gettime, sleep  # tests and their plugins replace `time.monotonic`
 from types import FrameType
 
 from hangproof.launch.board import SIGNAL
+from hangproof.model.ownership import library_of
 from hangproof.plugin.watch import workers
+from hangproof.rank.patching import wrap_builtin
 
-_IN_ONE_WAIT = 1.5  # seconds
+_IN_ONE_WAIT = 1.5  # seconds: three ticks in a row
 
 
 class Patience:
@@ -28,17 +32,31 @@ class Patience:
         self._there_since = 0.0
 
     def is_over(self, frame: FrameType | None) -> bool:
-        if frame is None or not workers.is_blocked(frame):
-            self._place = None
-        elif (place := (frame.f_code, frame.f_lasti)) != self._place:
+        """A library that is at work is not interrupted, as it may hold a lock."""
+        if frame is None:
+            return False
+        if (place := (frame.f_code, frame.f_lasti)) != self._place:
             self._place, self._there_since = place, now()
-        return now() >= self._deadline or (
-            self._place is not None and now() >= self._there_since + _IN_ONE_WAIT
-        )
+        is_waiting, is_late = now() >= self._there_since + _IN_ONE_WAIT, now() >= self._deadline
+        if is_waiting:
+            return is_late or workers.is_blocked(frame)
+        return is_late and not library_of(frame.f_code.co_filename)
 
 
 def now() -> float:
     return clock_gettime(CLOCK_MONOTONIC)
+
+
+def ignore_own_launcher() -> None:
+    """For a pytest that is a rank itself. Lightning's launcher has a thread that kills it when another rank dies."""
+    wrap_builtin(os, "kill", _unless_aimed_at_pytest)
+
+
+def _unless_aimed_at_pytest(original: Callable[[int, int], None], pid: int, number: int) -> None:
+    __tracebackhide__ = True
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main or pid != os.getpid() or number not in (signal.SIGTERM, signal.SIGKILL):
+        original(pid, number)
 
 
 def at_exit() -> None:
