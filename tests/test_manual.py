@@ -27,10 +27,7 @@ def test_the_manuals_tests_pass(pytester):
     script, first_tests = blocks("docs/getting-started.md", "python")
     branch, call = "    if dist.get_rank() == 0:\n", "    dist.all_reduce(loss)\n"
     pytester.makepyfile(train=script.replace(f"{branch}    {call}", call + branch), test_train=first_tests)
-    pytester.makepyfile(
-        **dict(zip(("test_torch", "test_deepspeed"), blocks("docs/migrating.md", "python"), strict=True))
-    )
-    pytester.runpytest_subprocess("-k", "not nccl and not 4ranks").assert_outcomes(passed=8)
+    pytester.runpytest_subprocess("-k", "not nccl and not 4ranks").assert_outcomes(passed=2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

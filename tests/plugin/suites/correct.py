@@ -1,6 +1,8 @@
 """Tests that look like hangs, and are none. All pass but `test_crash`."""
 
+import datetime
 import os
+import sys
 import threading
 import time
 
@@ -9,13 +11,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-LONGER_THAN_THE_LIMIT = 2.5
+LONGER_THAN_THE_LIMIT = 2.0
 
 
 def test_without_ranks():
     with open(f"/proc/self/task/{os.getpid()}/children") as children:
         assert not children.read()
-    assert len(__import__("sys")._current_frames()) == threading.active_count()
+    assert len(sys._current_frames()) == threading.active_count()
     assert not os.path.exists(".hangproof")
 
 
@@ -27,7 +29,7 @@ def test_a_world_of_one():
 
 
 def time_out(rank, done):
-    group = dist.new_group(timeout=jobs.datetime.timedelta(seconds=LONGER_THAN_THE_LIMIT))
+    group = dist.new_group(timeout=datetime.timedelta(seconds=LONGER_THAN_THE_LIMIT))
     with pytest.raises(RuntimeError):
         dist.barrier(group) if rank else dist.recv(torch.ones(1), 1, group)
     done.wait()
@@ -86,6 +88,7 @@ def test_the_pool_goes_on(pool):
 
 
 def fail_in_rank_one(rank):
+    dist.barrier()  # or rank 0 may still be connecting, and fail too
     if rank == 1:
         raise ValueError("no such layer")
 

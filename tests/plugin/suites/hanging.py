@@ -1,10 +1,10 @@
 """Each test hangs, in another way, but for those named `after`."""
 
 import contextlib
-import os
 import time
 
 import jobs
+import psutil
 import pytest
 import torch.distributed as dist
 import torch.multiprocessing as mp
@@ -31,6 +31,11 @@ def sleep_in_rank_one(rank):
 
 def test_unproven():
     jobs.run(sleep_in_rank_one)
+
+
+def test_results_never_come():
+    jobs.start(jobs.raise_in_rank_one)
+    jobs.FORK.Queue().get()
 
 
 def test_pytest_is_a_rank():
@@ -63,8 +68,18 @@ def test_xfail():
     jobs.run(jobs.deadlock)
 
 
-def test_after():
-    assert not jobs.FORK.active_children()
+def test_a_pool_of_its_own():
+    pool = jobs.new_pool()
+    try:
+        pool.starmap_async(jobs.deadlock, [(0,), (1,)]).get(600)
+    finally:
+        pool.map(jobs.total, range(2), 1)
+        pool.close()
+        pool.join()
+
+
+def test_after(pytestconfig):
+    assert not psutil.Process().children()
     assert not dist.is_initialized()
     assert jobs.run(jobs.total) == [0, 0]
-    assert os.getpid() == int(os.environ["FIRST_PYTEST"])
+    assert not hasattr(pytestconfig, "hangproof_relayed")

@@ -12,7 +12,7 @@ FORK = multiprocessing.get_context("fork")
 
 
 def new_store():
-    return "file://" + os.path.join(tempfile.mkdtemp(dir="."), "store").replace(".", os.getcwd(), 1)
+    return f"file://{tempfile.mkdtemp(dir=os.getcwd())}/store"
 
 
 def join(rank, store, seconds=1800):
@@ -60,11 +60,13 @@ def deadlock(_):
 
 
 def leave_one_out(_):
+    total(_)  # so that no worker of a pool takes both tasks
     if dist.get_rank() == 0:
         dist.barrier()  # the lone call
 
 
 def raise_in_rank_one(_):
+    total(_)
     if dist.get_rank() == 1:
         raise ValueError("no such layer")
     dist.barrier()

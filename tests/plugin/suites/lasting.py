@@ -1,13 +1,13 @@
 """Ranks that outlive a test. Those named `hangs` hang, and the others need the ranks again."""
 
-import os
+import warnings
 
 import jobs
 import pytest
 
 
-def is_the_first_pytest():
-    return os.getpid() == int(os.environ["FIRST_PYTEST"])
+def raise_in_all(_):
+    raise ValueError(jobs.total(_))
 
 
 @pytest.fixture(scope="session")
@@ -17,10 +17,6 @@ def pool():
     pool.map(jobs.total, range(2), 1)
     pool.close()
     pool.join()
-
-
-def test_fixture_before(pool):
-    assert pool.map(jobs.total, range(2), 1) == [2, 2]
 
 
 def test_hangs_beside_the_pools(pool):
@@ -34,24 +30,23 @@ def test_the_pool_is_spared(pool):
 
 
 def test_fixture_hangs(pool):
+    with pytest.raises(ValueError):  # which must not be blamed
+        pool.map(raise_in_all, range(2), 1)
     pool.map(jobs.leave_one_out, range(2), 1)
 
 
-def test_a_task_raises_and_hangs(pool):
-    pool.map(jobs.raise_in_rank_one, range(2), 1)
-
-
-def test_fixture_after(pool):
+def test_fixture_after(pool, pytestconfig):
     assert pool.map(jobs.total, range(2), 1) == [2, 2]
-    assert is_the_first_pytest()
+    assert not hasattr(pytestconfig, "hangproof_relayed")
 
 
 def test_hook_hangs():
-    pytest.pool.map(jobs.deadlock, range(2), 1)
+    pytest.pool.map(jobs.raise_in_rank_one, range(2), 1)
 
 
 def test_hook_after(record_property):
     record_property("seen", 1)
+    warnings.warn("from the new pytest", stacklevel=1)
     assert pytest.pool.map(jobs.total, range(2), 1) == [2, 2]
 
 

@@ -1,7 +1,9 @@
 """torch's own ways to start ranks, each in new interpreters. Those named `hangs` hang."""
 
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import jobs
 import torch.distributed as dist
@@ -39,6 +41,7 @@ class TestContinuous(MultiProcContinuousTest):
         self.assertEqual(jobs.total(0), 2)
 
 
+@mock.patch.dict(os.environ, clear=True)
 def test_spawn_hangs():
     mp.spawn(jobs.as_rank, (jobs.new_store(), jobs.deadlock), 2)
 
@@ -47,7 +50,10 @@ def torchrun(function):
     options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--max-restarts=3"]
     rank = ["--no-python", sys.executable, "-c", SCRIPT.format(function)]
     subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *options, *rank], capture_output=True, check=True
+        [sys.executable, "-m", "torch.distributed.run", *options, *rank],
+        env={},
+        capture_output=True,
+        check=True,
     )
 
 
