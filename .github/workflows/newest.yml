@@ -29,6 +29,18 @@ jobs:
           name: runs
           path: matrix
 
+  pytest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: make test-releases ONLY="-k _pytest"
+
   # The stand-in runs a CUDA build, so only one step may see the index of CPU builds.
   stand-in:
     runs-on: ubuntu-latest
