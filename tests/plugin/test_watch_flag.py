@@ -73,7 +73,8 @@ def test_later_tests_get_their_ranks_again(tmp_path, args):
 
 @pytest.mark.exhaustive
 def test_torchs_own_harnesses(tmp_path):
-    run_suite(tmp_path, "torch_harnesses").check(EXPECTED["torch_harnesses"])
+    # MultiProcContinuousTest's group times out after 120 s, and a wait that does so within the limit is left alone.
+    run_suite(tmp_path, "torch_harnesses", stall=100).check(EXPECTED["torch_harnesses"])
 
 
 @pytest.mark.exhaustive
