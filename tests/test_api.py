@@ -36,10 +36,10 @@ def test_the_public_api_is_pinned():
     assert not inspect.signature(hangproof.in_rank).parameters
     assert isinstance(hangproof.Verdict.results, property)
     assert " ".join(inspect.signature(hangproof.run).parameters) == (
-        "target nproc args backend start timeout stall env cwd out expect check faults"
+        "target nproc args backend start timeout stall env cwd out expect check faults compare_ranks"
     )
     assert " ".join(inspect.signature(hangproof.watch).parameters) == (
-        "command backend timeout stall env cwd out expect check faults"
+        "command backend timeout stall env cwd out expect check faults compare_ranks"
     )
     assert " ".join(inspect.signature(hangproof.hunt).parameters) == (
         "target nproc args budget seed kinds backend start timeout stall env cwd out expect check"
@@ -52,8 +52,8 @@ def test_the_public_api_is_pinned():
 
 JOB_FLAGS = "--backend --out --stall --timeout"
 FLAGS = {
-    "run": f"{JOB_FLAGS} -m -n --fault --html --start",
-    "watch": f"{JOB_FLAGS} --fault --html --on-hang --report-only",
+    "run": f"{JOB_FLAGS} -m -n --fault --compare-ranks --html --start",
+    "watch": f"{JOB_FLAGS} --fault --compare-ranks --html --on-hang --report-only",
     "attach": "--inject --out",
     "status": "",
     "hunt": f"{JOB_FLAGS} -m -n --budget --fault --html --kind --seed --start",
@@ -85,8 +85,8 @@ def test_what_pytest_gains_is_pinned(pytester):
         name: " ".join(re.findall(r"(\w+)=", markers[name])) for name in ("ranks", "watched", "multigpu")
     }
     assert arguments == {
-        "ranks": "backend device timeout stall init start expect faults",
-        "watched": "backend gpus timeout stall expect faults",
+        "ranks": "backend device timeout stall init start expect faults compare_ranks",
+        "watched": "backend gpus timeout stall expect faults compare_ranks",
         "multigpu": "",
     }
     assert (

@@ -51,6 +51,7 @@ def run(
     expect: str | None = None,
     check: bool = True,
     faults: Sequence[str] = (),
+    compare_ranks: bool = False,
 ) -> Verdict:
     """Run a script, or a module-level function, in `nproc` new processes, and judge the job.
 
@@ -62,7 +63,9 @@ def run(
     check_expect(expect)
     job = describe_job(target, nproc, args, backend, start, env, cwd)
     check_seconds("stall", stall)
-    job = replace(job, limits=Limits(timeout, stall), faults=parse_all(faults, nproc))
+    job = replace(
+        job, limits=Limits(timeout, stall), faults=parse_all(faults, nproc), compare_ranks=compare_ranks
+    )
     return checked(_run_for_results(job, Path(out) if out else None), expect, check)
 
 
@@ -78,6 +81,7 @@ def watch(
     expect: str | None = None,
     check: bool = True,
     faults: Sequence[str] = (),
+    compare_ranks: bool = False,
 ) -> Verdict:
     """Run a command, such as torchrun, and judge the ranks that it starts. It raises as `run` does.
 
@@ -101,6 +105,7 @@ def watch(
         cwd=Path.cwd() / (cwd or ""),
         faults=parse_all(faults),
         gpus=None if backend == "nccl" else 0,
+        compare_ranks=compare_ranks,
     )
     result = live.run(job, Path(out) if out else None, home=Path.cwd(), echo=True, announce=_if_running)
     return checked(result, expect, check)

@@ -342,3 +342,22 @@ def test_serving_the_store_is_no_progress(tmp_path, pytestconfig):
         verdict.report
     )
     assert_names_the_marked_line(verdict, script)
+
+
+@pytest.mark.parametrize(
+    ("seed", "nudge", "cause"), [("rank", 0, None), ("rank", 1, "parameter-drift"), ("0", 0, "repeated-data")]
+)
+def test_comparing_ranks(run_nccl, seed, nudge, cause):
+    body = f"""
+start()
+model = DDP(nn.Linear(4, 4).to(device))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+torch.manual_seed({seed})
+for batch in torch.randn(6, 2, 4).to(device):
+    model(batch).sum().backward()
+    model.module.bias.grad += {nudge} * rank
+    optimizer.step()
+"""
+    verdict = run_nccl(body, compare_ranks=True)
+    assert verdict.cause == cause, verdict.report
+    assert cause or "parameters at 6 steps and 6 batches" in verdict.notes[-1]

@@ -58,6 +58,14 @@ def add_faults(parser: argparse.ArgumentParser, purpose: str = "inject a fault")
     )
 
 
+def add_compare_ranks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compare-ranks",
+        action="store_true",
+        help="also fail if the ranks' weights or monitored metrics differ, or if they train on the same data",
+    )
+
+
 def add_html(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--html", action="store_const", const=True, help="write report.html also if the job passes"

@@ -5,7 +5,15 @@ from __future__ import annotations
 import argparse
 from dataclasses import replace
 
-from hangproof.cli.options import Commands, add_faults, add_html, add_launch_options, add_limits, add_target
+from hangproof.cli.options import (
+    Commands,
+    add_compare_ranks,
+    add_faults,
+    add_html,
+    add_launch_options,
+    add_limits,
+    add_target,
+)
 from hangproof.cli.output import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
@@ -24,12 +32,13 @@ def add_parser(commands: Commands) -> None:
     add_limits(parser, timeout=None)
     add_html(parser)
     add_faults(parser)
+    add_compare_ranks(parser)
     add_target(parser)
     parser.set_defaults(command=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    job = job_of(options)
+    job = replace(job_of(options), compare_ranks=options.compare_ranks)
     return exit_status(live.run(job, options.out, reused=False, announce=announce, html=options.html))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 
-from hangproof.cli.options import Commands, add_backend, add_faults, add_html, add_out
+from hangproof.cli.options import Commands, add_backend, add_compare_ranks, add_faults, add_html, add_out
 from hangproof.cli.output import announce, exit_status
 from hangproof.model.errors import UsageError
 from hangproof.model.faults import parse_all
@@ -41,6 +41,7 @@ def add_parser(commands: Commands) -> None:
     add_out(parser)
     add_html(parser)
     add_faults(parser)
+    add_compare_ranks(parser)
     add("-n", dest="nproc", help=argparse.SUPPRESS)
     add("--start", help=argparse.SUPPRESS)
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND")
@@ -63,6 +64,7 @@ def watch(options: argparse.Namespace) -> int:
         report_only=options.report_only,
         grace=WATCH_GRACE,
         faults=parse_all(options.faults),
+        compare_ranks=options.compare_ranks,
     )
     with contextlib.closing(HangCommand(options.on_hang)) as on_hang:
         result = live.run(

@@ -65,6 +65,11 @@ def stands_in(stack: Stack) -> bool:
     return any(_matches(patterns.stand_ins, stack) for patterns in _PATTERNS)
 
 
+def reduces_gradients(stack: Stack) -> bool:
+    """Whether the call is made during a backward pass."""
+    return any(_matches(patterns.reductions, stack) for patterns in _PATTERNS)
+
+
 def needs_same_label(stack: Stack) -> bool:
     """Whether paired calls must have one label. Metrics' names may differ, but FSDP's layers may not."""
     return any(_matches(patterns.same_labels, stack) for patterns in _PATTERNS)

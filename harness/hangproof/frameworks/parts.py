@@ -41,12 +41,14 @@ class Patterns(NamedTuple):
     module_gathers: tuple[str, ...] = ()  # frames below which a call's label is a module that is about to run
     stop_flags: tuple[str, ...] = ()  # the labels of the flags that end a training loop
     stand_ins: tuple[str, ...] = ()  # frames that only shadow the calls of ranks that still have work
+    reductions: tuple[str, ...] = ()  # frames below which a call may reduce gradients
     checks: tuple[Check, ...] = ()  # searched for in the last frame of a traceback
 
 
 class Framework(NamedTuple):
-    """The two functions run in the rank. Each imports its module only then, as the judge has no torch."""
+    """The functions run in the rank. Each imports its module only then, as the judge has no torch."""
 
     patterns: Patterns
     install_recording: Callable[[], None]  # once torch is imported
     install_fault_points: Callable[[], None]  # when the first group forms, if the job has faults
+    install_comparing: Callable[[], None] = lambda: None  # after `install_recording`, under --compare-ranks

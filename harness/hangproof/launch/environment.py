@@ -20,7 +20,7 @@ OF_ONE_JOB = frozenset(
     {
         *("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"),
         *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"),
-        *(BACKEND, MARK, faults.VARIABLE),
+        *(BACKEND, MARK, faults.VARIABLE, variables.COMPARE),
     }
 )
 
@@ -37,7 +37,7 @@ def outside_any_watch(added: Mapping[str, str]) -> dict[str, str]:
     env = {
         name: value
         for name, value in os.environ.items()
-        if name not in (BACKEND, faults.VARIABLE, *watched.OWN_VARIABLES)
+        if name not in (BACKEND, faults.VARIABLE, variables.COMPARE, *watched.OWN_VARIABLES)
     }
     if "PYTHONPATH" in env:
         kept = [entry for entry in env["PYTHONPATH"].split(os.pathsep) if entry != watched.HOOK_FOLDER]
@@ -58,7 +58,12 @@ def for_watch(own: Mapping[str, str], job: Job, ledgers: str, mark: str) -> dict
 
 def _asked_for(job: Job) -> dict[str, str]:
     specs = json.dumps([fault.spec for fault in job.faults]) if job.faults else None
-    return {name: value for name, value in ((BACKEND, job.backend), (faults.VARIABLE, specs)) if value}
+    asked = {
+        BACKEND: job.backend,
+        faults.VARIABLE: specs,
+        variables.COMPARE: "1" if job.compare_ranks else None,
+    }
+    return {name: value for name, value in asked.items() if value}
 
 
 def for_rank(job: Job, rank: int, port: int, run_id: str, error_file: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from hangproof.ledger import definitions, paths, plain_files, records, ring, stretches
 from hangproof.ledger.records import ACCEPTED, CALLED, HELD, RECORD, RETURNED, WAITING
+from hangproof.ledger.replicas import TrainingReader
 from hangproof.ledger.ring import Record
 from hangproof.model.frames import Frame
 from hangproof.model.history import Call, CallSite, Firing, Flag, History, Placement, RankLog, State, Wait
@@ -37,6 +38,7 @@ class Reader:
         self.new_files: set[str] = set()  # source files that its stacks name, for the caller to take
         self._defined: set[int] = {0}
         self._sites: dict[int, CallSite] = {}
+        self._training = TrainingReader(self._sites)
         self._operations: dict[int, Operation] = {}
         self._exceptions: dict[int, Raised] = {}
         self._devices: dict[int, str] = {}
@@ -87,7 +89,7 @@ class Reader:
                 log.moved_at = first + moves - 1
             if len(self._calls) > 2 * _OPEN_CALLS:
                 self._calls = dict(list(self._calls.items())[-_OPEN_CALLS:])
-        log.formed, log.aborted_at = self.formed, self._aborted_at
+        log.formed, log.aborted_at, log.training = self.formed, self._aborted_at, self._training.training
         if self.gap == _DELETED:
             log.waits.clear()  # they would never be seen to end
         gave_up = os.path.exists(self.stem + records.GAVE_UP)
@@ -144,6 +146,8 @@ class Reader:
             self.gap = str(value["reason"])
         elif kind == "aborted":
             self._aborted_at = float(value["time"])
+        else:
+            self._training.add(number, kind, value)
         self._defined.add(number)
 
     def _between_stretches(

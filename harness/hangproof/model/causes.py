@@ -16,6 +16,7 @@ from hangproof.model.decisions import Decision
 from hangproof.model.faults import Fault
 from hangproof.model.history import Call, Difference, Firing, Flag
 from hangproof.model.operations import Raised
+from hangproof.model.signs import Sign
 
 Ranks = tuple[int, ...]
 RankNodes = Mapping[int, int | None]  # ranks, each with its node if that is known
@@ -50,6 +51,9 @@ class Cause(Slug):
     WRONG_BACKEND = "wrong-backend"
     MISSING_RECORD = "missing-record"
     FAULT_NOT_FIRED = "fault-not-fired"
+    PARAMETER_DRIFT = "parameter-drift"
+    REPEATED_DATA = "repeated-data"
+    UNSYNCED_METRIC = "unsynced-metric"
 
 
 # Ranks that made different calls.
@@ -161,6 +165,38 @@ class FirstBatch:
     cause = Cause.UNMATCHED_MESSAGE
     call: Call
     lacking: Ranks
+
+
+# Ranks whose calls match, and whose checksums show trouble. `step` is the optimizer steps finished by then.
+
+
+@dataclass(frozen=True)
+class Drifted:
+    cause = Cause.PARAMETER_DRIFT
+    parameter: str
+    sets: tuple[Ranks, ...]  # the ranks that have each value
+    step: int
+    equal_at: int | None  # the last step after which it was seen to be equal
+    sign: Sign | None  # that explains it
+
+
+@dataclass(frozen=True)
+class RepeatedData:
+    cause = Cause.REPEATED_DATA
+    ranks: Ranks
+    step: int
+    shared: int  # batches if they came in the same order, and else samples
+    compared: int
+    is_same_order: bool
+
+
+@dataclass(frozen=True)
+class UnsyncedMetric:
+    cause = Cause.UNSYNCED_METRIC
+    name: str
+    callback: str
+    sets: tuple[Ranks, ...]
+    step: int
 
 
 # Ranks that stand still. `seconds` is the limit that ran out.
@@ -431,7 +467,7 @@ class Passed:
 
 Evidence = (
     Diverged | OversizedSend | UnansweredP2P | P2PCycle | DroppedHandle | QueuedBehindP2P
-    | MixedBatch | FirstBatch
+    | MixedBatch | FirstBatch | Drifted | RepeatedData | UnsyncedMetric
     | HeldUp | HeldUpByException | CommandStalled | CollectiveStalled | FirstCollectiveStalled
     | WatchdogTimeout | RendezvousStalled | TimeLimit | KeptWaiting
     | NodeLost | UncaughtException | Killed | ExitedWithStatus | Signalled | SharedDevice

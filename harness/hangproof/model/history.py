@@ -17,6 +17,7 @@ from hangproof.model.ending import Ending
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, STORE_WAIT, UNKNOWN, Group, Operation, Raised
 from hangproof.model.paths import Path
+from hangproof.model.replicas import Training
 from hangproof.model.source import Sources
 
 # The judge has this many of a group's latest collectives. Of older ones that matched, only a few are kept.
@@ -225,6 +226,7 @@ class RankLog:
     modules: dict[int, list[Call]] = field(default_factory=dict)
     started_at_step: int | None = None  # where its latest Trainer began, by that one's own count
     path: Path = field(default_factory=Path)
+    training: Training = field(default_factory=Training)
     early_calls: list[Call] = field(
         default_factory=list
     )  # those that were kept when older calls were dropped

@@ -116,6 +116,7 @@ class Job:
     scratch: Path | None = None  # run it in a mount namespace, and keep its changes to files in this folder
     python: str = sys.executable  # the one that runs a script, a module or a function
     terminal: Terminal | None = None
+    compare_ranks: bool = False
 
     def __post_init__(self) -> None:
         if self.nproc is not None:
@@ -124,6 +125,7 @@ class Job:
             check_choice("backend", self.backend, BACKENDS)
         if self.start is not None:
             check_choice("start method", self.start, START_METHODS)
+        check_switch("compare_ranks", self.compare_ranks)
 
     @property
     def is_watched(self) -> bool:
@@ -139,6 +141,11 @@ def check_nproc(nproc: object) -> None:
         raise UsageError(
             f"the number of ranks must be a whole number from 1 to {MAX_LOCAL_RANKS}, not {nproc!r}"
         )
+
+
+def check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be True or False, not {value!r}")
 
 
 def check_seconds(name: str, value: object) -> None:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from hangproof.model import attached, causes, logs
 from hangproof.model.frames import Frame
 from hangproof.model.history import Call
+from hangproof.model.signs import Sign
 from hangproof.model.verdict import Outcome
 
 Ranks = tuple[int, ...]
@@ -179,6 +180,23 @@ class SlowRanks(NamedTuple):
     ranks: tuple[SlowRank, ...]
 
 
+class MayDrift(NamedTuple):
+    sign: Sign
+
+
+class Compared(NamedTuple):
+    """How much --compare-ranks looked at, on the rank where that was most."""
+
+    steps: int
+    batches: int
+    metrics: tuple[str, ...]
+
+
+class ComparisonStopped(NamedTuple):
+    step: int
+    reason: str
+
+
 class AboutLog(NamedTuple):
     note: logs.Note
 
@@ -194,4 +212,5 @@ Note = (
     | Unreadable | EarlierVerdict
     | DumpLimit | DumpEndsEarly | DumpsWrapped | DumpsReadInPart | DumpsAreNewer | DumpsLackStacks
     | GpuStopped | NoDump | OtherLine | SlowRanks | AboutLog | AboutAttach
+    | MayDrift | Compared | ComparisonStopped
 )  # fmt: skip

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 _MARKERS = (
     "ranks(n, backend='gloo', device='cpu', timeout=None, stall=60, init=True, start=None, expect=None, "
-    "faults=()): run the test in each of n new processes. n and backend may be lists.",
-    "watched(backend=None, gpus=None, timeout=None, stall=60, expect=None, faults=()): "
+    "faults=(), compare_ranks=False): run the test in each of n new processes. n and backend may be lists.",
+    "watched(backend=None, gpus=None, timeout=None, stall=60, expect=None, faults=(), compare_ranks=False): "
     "run the test once, in a new process, and judge the ranks that it starts.",
     "unwatched: under --hangproof-watch, let this test's ranks hang, as it means them to.",
     "multigpu: needs two or more GPUs. hangproof adds it to its NCCL cases.",

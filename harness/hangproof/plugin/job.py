@@ -95,6 +95,7 @@ def _launch(item: pytest.Item, request: Request, target: Function) -> Result:
             faults=faults,
             gpus=case.gpus,
             terminal=terminal,
+            compare_ranks=case.compare_ranks,
         )
         return live.run(job, home=config.rootpath, echo=echo)
 

@@ -16,9 +16,20 @@ from hangproof.model.verdict import check_expect
 
 _MARKERS = frozenset({"ranks", "watched"})
 _CASE = "_hangproof_case"
-_OPTIONS = ("nproc", "backend", "timeout", "stall", "init", "start", "expect", "faults", "device")
+_OPTIONS = (
+    "nproc",
+    "backend",
+    "timeout",
+    "stall",
+    "init",
+    "start",
+    "expect",
+    "faults",
+    "device",
+    "compare_ranks",
+)
 _DEVICES = ("cpu", "cuda")
-_WATCHED_OPTIONS = ("backend", "timeout", "stall", "expect", "faults", "gpus")
+_WATCHED_OPTIONS = ("backend", "timeout", "stall", "expect", "faults", "gpus", "compare_ranks")
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,7 @@ class Case:
     expect: str | None = None
     faults: Sequence[str] = ()
     gpus: int = 0
+    compare_ranks: bool = False
 
     @property
     def is_watched(self) -> bool:
@@ -130,8 +142,8 @@ def _check_options(case: Case, fewest_ranks: int | None) -> None:
     parse_all(case.faults, fewest_ranks)
     if case.start is not None:
         check_choice("start method", case.start, job.START_METHODS)
-    if not isinstance(case.init, bool):
-        raise UsageError(f"init must be True or False, not {case.init!r}")
+    job.check_switch("init", case.init)
+    job.check_switch("compare_ranks", case.compare_ranks)
 
 
 def _devices_for(backend: str, asked: list[Any] | None) -> list[str]:

@@ -6,4 +6,5 @@ MONITOR = "HANGPROOF_MONITOR"  # the user's folder for a job that no hangproof c
 MONITORED = "HANGPROOF_MONITORED"  # the pid of that job's first Python, and the link to its ledgers
 SUITE = "HANGPROOF_SUITE"  # under `pytest --hangproof-watch`, which sets those two as well: pytest's Python
 HANDOVER = "HANGPROOF_HANDOVER"  # a rank's pid and ledger, across an `exec`
+COMPARE = "HANGPROOF_COMPARE_RANKS"  # set by --compare-ranks
 OVERLAY = "HANGPROOF_OVERLAY"  # the sandbox's folder, in the trials of a hunt

@@ -10,7 +10,7 @@ from hangproof.model import causes
 from hangproof.model.causes import Cause, Waiters
 from hangproof.model.findings import Finding
 from hangproof.model.wording import count_of, join_words, name_missing, name_ranks, name_signal
-from hangproof.report import attached, divergence, logs
+from hangproof.report import attached, divergence, logs, silent
 from hangproof.report.phrases import (
     PAIR_UP,
     START_EVERY_RANK,
@@ -45,6 +45,12 @@ def describe(found: causes.Evidence) -> Words:
             return logs.describe(found.found)
         case causes.OnStacks():
             return attached.describe(found.found)
+        case causes.Drifted():
+            return silent.drifted(found)
+        case causes.RepeatedData():
+            return silent.repeated_data(found)
+        case causes.UnsyncedMetric():
+            return silent.unsynced_metric(found)
         case causes.OversizedSend(send, recv):
             return Words(
                 f"rank {send.rank} sent {divergence.name_argument(send, 'size')} of {send.operation.dtype}, "

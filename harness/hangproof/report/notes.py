@@ -7,7 +7,7 @@ import os
 from hangproof.model import notes
 from hangproof.model.ownership import OWN_CODE
 from hangproof.model.wording import name_missing, name_ranks, name_signal, with_article
-from hangproof.report import attached, causes, logs
+from hangproof.report import attached, causes, logs, silent
 from hangproof.report.phrases import line_of, name_call, name_duration, name_frame
 
 
@@ -34,6 +34,12 @@ def describe(note: notes.Note) -> str:
             return f"attempt {number} of {total} ended as {outcome}: {causes.describe(evidence).summary}"
         case notes.SlowRanks(slow):
             return _slow_ranks(slow)
+        case notes.MayDrift(sign):
+            return silent.warning(sign)
+        case notes.Compared():
+            return silent.compared(note)
+        case notes.ComparisonStopped(step, reason):
+            return f"nothing was compared after optimizer step {step}: {reason}"
         case notes.AboutLog(about_log):
             return logs.describe_note(about_log)
         case notes.AboutAttach(about_attach):

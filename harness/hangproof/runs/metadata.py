@@ -119,6 +119,7 @@ def _command(job: Job) -> list[str]:
         word for name, value in options.items() if value for word in (name, str(value).removesuffix(".0"))
     ]
     words += [word for fault in job.faults for word in ("--fault", fault.spec)]
+    words += ["--compare-ranks"] if job.compare_ranks else []
     if isinstance(target, Command):
         words += ["--report-only"] if job.report_only else []
         return ["hangproof", "watch", *words, "--", *target.words]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from hangproof.judge import attempts as judge
-from hangproof.judge import idle_workers, injected, slow_ranks
+from hangproof.judge import idle_workers, injected, silent, slow_ranks
 from hangproof.judge.attempts import Judged
 from hangproof.model import causes
 from hangproof.model.ending import Ending, Reason
@@ -76,7 +76,7 @@ def judge_run(
         finding = Finding(
             Outcome.INCONCLUSIVE, causes.UnreadableLedgers(len(index.unreadable)), certain=False
         )
-    finding = injected.account(finding, faults, history, histories)
+    finding = injected.account(silent.add_to(finding, history), faults, history, histories)
     if not finding.divergence:  # after one, calls are paired with those of other steps
         has_passed = finding.outcome == Outcome.PASS
         slow = slow_ranks.find(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import zlib
 from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
@@ -17,6 +18,8 @@ from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.rank.patching import when_imported, wrap
 from hangproof.rank.record.labels import attributed
+from hangproof.rank.record.models import guarded
+from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.state import state
 
 __tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
@@ -69,7 +72,28 @@ def _compute(original: Callable[..., Any], metric: Any) -> Any:
 def _monitor(original: Callable[..., Any], callback: Any, *args: Any, **kwargs: Any) -> Any:
     name = str(getattr(callback, "monitor", None) or "")
     with attributed(name, _logged_at(name)):
-        return original(callback, *args, **kwargs)
+        result = original(callback, *args, **kwargs)
+    if name and args and state.recorder and state.recorder.models.is_compared:
+        _note_metric(callback, args[0], name)
+    return result
+
+
+@guarded
+def _note_metric(recorder: Recorder, callback: Any, trainer: Any, name: str) -> None:
+    """The callback has just read the value, so this does not wait for a device."""
+    if (value := trainer.callback_metrics.get(name)) is None or trainer.world_size == 1:
+        return
+    # With `on_step` and `on_epoch`, Lightning adds these to the name that was logged.
+    site = _logged_at(name) or _logged_at(name.removesuffix("_epoch").removesuffix("_step"))
+    recorder.models.define_checksums(
+        "metric",
+        name=name,
+        nth=trainer.global_step,
+        step=recorder.steps,
+        sum=f"{zlib.crc32(f'{float(value):.4g}'.encode()):08x}",
+        site=site or recorder.sites.at(sys._getframe()),
+        callback=type(callback).__name__,
+    )
 
 
 def _backward(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:

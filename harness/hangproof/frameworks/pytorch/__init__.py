@@ -85,6 +85,7 @@ _PATTERNS = Patterns(
     step_loops=("ignite/engine/",),
     same_labels=(r"/_fsdp_param_group\.py:",),
     module_gathers=(r"/_fsdp_param_group\.py:unshard",),
+    reductions=(r"torch/autograd/graph\.py:_engine_run_backward$",),
     stand_ins=(r"torch/distributed/algorithms/join\.py:__exit__",),
 )
 
@@ -120,4 +121,10 @@ def _install_fault_points() -> None:
     fault_points.install()
 
 
-FRAMEWORK = Framework(_PATTERNS, _install_recording, _install_fault_points)
+def _install_comparing() -> None:
+    from hangproof.frameworks.pytorch import comparing
+
+    comparing.install()
+
+
+FRAMEWORK = Framework(_PATTERNS, _install_recording, _install_fault_points, _install_comparing)

@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import Reducer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
+from hangproof.frameworks.pytorch import replicas
 from hangproof.ledger import records
 from hangproof.model.frames import frame_at
 from hangproof.rank.patching import hide_from_dynamo, when_imported, wrap
@@ -32,6 +33,7 @@ def install() -> None:
     wrap(DataLoader, "__iter__", _recording(records.LOADER))
     wrap(DistributedSampler, "set_epoch", _epoch)
     register_optimizer_step_post_hook(_stepped)
+    replicas.install()
     for package in ("fsdp._fully_shard", "_composable.fsdp"):  # the second before torch 2.6
         when_imported(f"torch.distributed.{package}._fsdp_param_group", _patch_fsdp)
 
@@ -53,12 +55,14 @@ def _epoch(original: Callable[..., Any], sampler: Any, epoch: Any) -> Any:
 
 
 def _stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and (recorder := state.recorder) and not _is_inside_a_step():
+    if not torch.compiler.is_compiling() and (recorder := state.recorder) and not is_inside_a_step():
         recorder.steps += 1
         recorder.note(records.STEP, count=recorder.steps)
+        if recorder.models.by_owner:
+            replicas.after_step(optimizer)
 
 
-def _is_inside_a_step() -> bool:
+def is_inside_a_step() -> bool:
     """Whether another optimizer is stepping this one, as ZeroRedundancyOptimizer does, or a subclass its base."""
     wrapper = sys._getframe(2)  # torch's, around every `step`
     frame = wrapper.f_back

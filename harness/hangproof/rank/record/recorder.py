@@ -27,6 +27,7 @@ from hangproof.rank.record.calls import (
     Pending,
     milliseconds,
 )
+from hangproof.rank.record.models import Models
 from hangproof.rank.record.sites import Sites
 
 _thread_numbers = itertools.count(1)
@@ -83,6 +84,7 @@ class Recorder:
         self.groups = KnownGroups()
         self.started: dict[int, tuple[weakref.ref[Any], Pending]] = {}  # by the id of a Work
         self.steps = 0
+        self.models = Models(writer, self.sites)
         self.origins: dict[str, int] = {}  # by label: the site that last supplied it, such as a `self.log`
         self.graphs: weakref.WeakKeyDictionary[Any, list[CallArguments]] = weakref.WeakKeyDictionary()
         self.capture: list[CallArguments] | None = None  # the calls of the CUDA graph that is being captured

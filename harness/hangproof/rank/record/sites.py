@@ -83,6 +83,9 @@ class Sites:
         """A site for a function's first line."""
         return self._define((frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0)
 
+    def of_stack(self, stack: Stack) -> int:
+        return self._define(stack, "", 0)
+
     def of_exception(self, error: BaseException, is_final: bool = False) -> int:
         name = "SystemExit" if isinstance(error, SystemExit) else type(error).__name__
         stack = _unwound(error.__traceback__)
@@ -121,6 +124,10 @@ class Sites:
             site = self._writer.define("site", stack=stack, label=label, origin=self._stacks[origin])
             self._sites[stack, label, origin], self._stacks[site] = site, stack
         return site
+
+
+def stack_at(frame: FrameType) -> Stack:
+    return _walk(frame, {})
 
 
 def _main_thread_frame() -> FrameType | None:

@@ -5,6 +5,7 @@
     when a ledger is opened     caught exceptions, exec; under run, probes in the modules that load from then on
     when torch is imported      the responder thread, collectives, groups, waits, frameworks; under watch,
                                 the rank's identity
+    then, under --compare-ranks the checksums
     when the default group forms, if the job has faults: the fault points
 
 A later patch of a function wraps an earlier one, so it runs first. Each stage imports its own modules, as most
@@ -20,7 +21,7 @@ import sys
 from hangproof.rank.patching import hide_modules_from_dynamo, when_imported
 from hangproof.rank.startup import launchers, stack_dumps
 from hangproof.rank.state import state
-from hangproof.rank.variables import OVERLAY
+from hangproof.rank.variables import COMPARE, OVERLAY
 
 _OLDEST_TORCH = (2, 4)
 _OLDEST_PYTHON = (3, 9)
@@ -114,6 +115,19 @@ def _patch_for_ledger() -> None:
         if state.watch_folder:
             state.install_once(tasks.install)
         _note_missing_patches()
+        if os.environ.get(COMPARE):
+            state.recorder.models.is_compared = True
+            state.recorder.define("comparing")
+            when_imported("torch", lambda _: _compare_ranks())
+
+
+def _compare_ranks() -> None:
+    """Not with the other patches, as a fork server installs those before it knows what a job asks for."""
+    state.install_once(_patch_torch)
+    if os.environ.get(COMPARE) and not state.cannot_record:
+        from hangproof.frameworks import FRAMEWORKS
+
+        state.install_once(*(each.install_comparing for each in FRAMEWORKS))
 
 
 def _prepare_possible_rank() -> None:
@@ -135,6 +149,7 @@ def _patch_watched_torch() -> None:
 
     _prepare_possible_rank()
     state.install_once(_patch_torch)
+    _compare_ranks()  # a script may build its loaders before it becomes a rank
     # After the recorder's patches of the same functions, so that a ledger is open when they see the call.
     # It also works on releases of torch that cannot be recorded.
     RankIdentity(open_ledger).install()
