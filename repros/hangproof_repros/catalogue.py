@@ -48,7 +48,7 @@ def _rank_zero_or_both(nproc: int) -> Iterable[int]:
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    cause: str | None  # None for a bug that a verdict cannot see
+    cause: str | None  # None where only `releases.json` says what to expect
     # Given the number of ranks. None where they are left to chance.
     culprits: Callable[[int], Iterable[int]] | None = _rank_zero
     needs_lightning: bool = False
@@ -60,6 +60,8 @@ class Scenario:
     needs_torch: str = ""
     needs_package: str = ""  # another framework
     launches_itself: bool = False
+    # Only --compare-ranks shows the bug. A matrix runs without that, so `releases.json` has it as a pass.
+    needs_comparing: bool = False
 
     @property
     def script(self) -> Path:
@@ -106,7 +108,7 @@ class Scenario:
     def is_harmless_here(self) -> bool:
         """Whether the bug is known to pass on the installed release."""
         known = self.known(False, installed_versions())
-        return bool(self.cause and known and known.outcome == "pass")
+        return bool(self.cause and known and known.outcome == "pass" and not self.needs_comparing)
 
     def fixed_upstream(self, outcome: str, fixed: bool) -> str | None:
         """Say so if the bug was fixed upstream: it passes, on a release that is newer than any that was tried."""
@@ -122,7 +124,7 @@ class Scenario:
 
     def unmet_expectation(self, verdict: Verdict, fixed: bool) -> str | None:
         """What was expected, if the verdict differs from that."""
-        known = self.known(fixed, installed_versions())
+        known = None if self.needs_comparing else self.known(fixed, installed_versions())
         if self.fixed_upstream(verdict.outcome, fixed):
             return None
         if fixed or self.cause is None or (known and known.outcome == "pass"):
@@ -149,6 +151,9 @@ class Scenario:
 
 _with_lightning = functools.partial(Scenario, needs_lightning=True)
 _silent = functools.partial(Scenario, cause="reordered-collectives", outcomes=("desync",), alone="ends")
+_compared = functools.partial(
+    Scenario, culprits=range, outcomes=("desync",), alone="ends", needs_comparing=True
+)
 _unprovable = functools.partial(Scenario, provable=False)
 
 REPORTS = (
@@ -157,10 +162,11 @@ REPORTS = (
     _with_lightning("first_batch_all_gather", "extra-collective"),
     _with_lightning("monitor_stock_checkpoint", "extra-collective", _all_but_rank_zero),
     _with_lightning("monitor_hand_written", "skipped-collective"),
-    _with_lightning("monitor_wrong_best", None, alone="ends"),
+    _compared("monitor_wrong_best", "unsynced-metric", culprits=_rank_zero_or_both, needs_lightning=True),
     _with_lightning("fit_then_test", "extra-collective"),
     _with_lightning("checkpoint_save_rank_zero", "extra-collective"),
     Scenario("uneven_sampler", "uneven-steps", _rank_one),
+    _compared("unsharded_sampler", "repeated-data"),
 )
 SCENARIOS = (
     *REPORTS,
@@ -173,6 +179,7 @@ SCENARIOS = (
         "gather_uneven_shapes", "argument-mismatch", _rank_zero_or_both, outcomes=("desync",), alone="aborts"
     ),
     Scenario("unused_parameters", "skipped-collective", _rank_one),
+    _compared("drift_past_ddp", "parameter-drift"),
     # Groups, messages, sharding and threads
     Scenario("groups_in_opposite_order", "different-collectives", _rank_zero_or_both),
     Scenario("send_before_recv", "unmatched-message", range),

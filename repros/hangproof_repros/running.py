@@ -35,13 +35,15 @@ def reproduce(
     scenario: Scenario, options: JobOptions, out: Path | None, show: Callable[[Path, bool, Verdict], None]
 ) -> Reproduction:
     """Run the bug and then its fix, each in an empty folder, and compare them with what is expected."""
-    result = Reproduction(scenario.name, scenario.cause is None, skipped=scenario.unavailable())
+    result = Reproduction(scenario.name, skipped=scenario.unavailable())
     if result.skipped:
         return result
     for fixed in (False, True):
         kept_in = out and out / scenario.name / ("fix" if fixed else "bug")
         with tempfile.TemporaryDirectory(prefix="hangproof-repro-") as scratch:
-            job = replace(_job(scenario, fixed, options), cwd=Path(scratch))
+            job = replace(
+                _job(scenario, fixed, options), cwd=Path(scratch), compare_ranks=scenario.needs_comparing
+            )
             ran = live.run(job, kept_in, home=Path.cwd(), echo=False)
         show(scenario.script, fixed, ran.verdict)
         if ran.signal:

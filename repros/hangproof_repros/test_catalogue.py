@@ -69,6 +69,7 @@ def run_scenario(scenario, backend, nproc, fixed, folder):
         stall=scenario.stall(fixed, backend),
         env={"PYTHONHASHSEED": "random"},
         check=False,
+        compare_ranks=scenario.needs_comparing,
     )
 
 

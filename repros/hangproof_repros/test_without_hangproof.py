@@ -41,6 +41,8 @@ RIGHT_NUMBERS = {
     "swapped_reductions": lambda nproc: {"loss": 0.25 * nproc, "count": 64 * nproc},
     "metrics_in_set_order": lambda nproc: {f"class_{number}": number * nproc for number in range(16)},
     "logged_in_another_order": lambda nproc: {"day": 10, "night": 0},
+    "unsharded_sampler": lambda nproc: {"utterances in an epoch": 128},
+    "drift_past_ddp": lambda nproc: {"different models": 1},
 }
 
 
@@ -124,7 +126,7 @@ def ends_well_alone(scenario, folder):
 
 
 def those_that(alone):
-    chosen = [scenario for scenario in SCENARIOS if scenario.alone == alone and scenario.cause]
+    chosen = [scenario for scenario in SCENARIOS if scenario.alone == alone]
     return pytest.mark.parametrize("scenario", chosen, ids=lambda scenario: scenario.name)
 
 
@@ -155,11 +157,14 @@ def test_the_bug_aborts(torchrun_command, scenario, tmp_path, capfd):
 def test_the_bug_ends_well_with_wrong_numbers(torchrun_command, scenario, tmp_path):
     with torchrun(torchrun_command, scenario, tmp_path) as launcher:
         assert launcher.wait() == 0
-    assert load(tmp_path / "result-0.pt") != RIGHT_NUMBERS[scenario.name](2)
+    if scenario.name == "monitor_wrong_best":
+        assert load(tmp_path / "checkpoints" / "best.ckpt")["epoch"] != 1
+    else:
+        assert load(tmp_path / "result-0.pt") != RIGHT_NUMBERS[scenario.name](2)
 
 
 @pytest.mark.parametrize("scenario", REPORTS, ids=lambda scenario: scenario.name)
 def test_the_fix_ends(torchrun_command, scenario, tmp_path):
     with torchrun(torchrun_command, scenario, tmp_path, "--fixed") as launcher:
         assert launcher.wait() == 0
-    assert len(list(tmp_path.glob("weights-*.pt"))) == 2
+    assert len([*tmp_path.glob("weights-*.pt"), *tmp_path.glob("result-*.pt")]) == 2

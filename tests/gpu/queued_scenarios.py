@@ -59,6 +59,7 @@ def run_and_check(case, folder):
         timeout=120,
         env={"PYTHONHASHSEED": "random"} if "PYTHONHASHSEED" in os.environ else {},
         check=False,
+        compare_ranks=case.scenario.needs_comparing,
     )
     assert_as_expected(case.scenario, verdict, case.fixed, folder)
     assert "nccl" not in (verdict.backend or "")

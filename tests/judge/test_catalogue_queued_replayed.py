@@ -13,7 +13,7 @@ def test_scenario(replay_run, case, tmp_path):
     scenario = case.scenario
     job = (scenario.script.read_text(), case.eager, case.fixed)
     verdict = replay_run(job, lambda: run_and_check(case, tmp_path))
-    if case.fixed or scenario.cause is None:
+    if case.fixed:
         assert (verdict.outcome, "queued" in verdict.backend) == ("pass", True)
         return
     assert verdict.cause == scenario.cause and verdict.outcome in scenario.outcomes

@@ -31,9 +31,6 @@ def replay_scenario(replay_run, tmp_path):
 def test_bug(replay_scenario, scenario, nproc):
     verdict = replay_scenario(scenario, nproc, fixed=False)
     assert (verdict.cause, verdict.world_size) == (scenario.cause, nproc)
-    if scenario.cause is None:
-        assert verdict.outcome == "pass"
-        return
     assert verdict.outcome in scenario.outcomes
     assert scenario.culprits is None or verdict.culprit_ranks == list(scenario.culprits(nproc))
     assert (Path(verdict.sites[0].file).name, verdict.sites[0].line) == (scenario.script.name, scenario.line)

@@ -168,7 +168,6 @@ class Reproduction:
     """How a scenario of the catalogue went on the installed releases."""
 
     name: str
-    only_wrong_numbers: bool  # its bug is one that no verdict can see
     skipped: str | None  # the reason
     verdicts: list[Verdict] = field(default_factory=list)  # on the bug, and on the fix
     fixed_upstream: str | None = None

@@ -21,7 +21,7 @@ def row(result: Reproduction) -> str:
     if result.skipped:
         return f"{result.name:{_COLUMNS['scenario']}} skipped: {result.skipped}"
     bug, fix = result.verdicts
-    cause = bug.cause or ("(only wrong numbers)" if result.only_wrong_numbers else "-")
+    cause = bug.cause or "-"
     culprit = name_ranks(bug.culprit_ranks) if bug.culprit_ranks else "-"
     line = bug.sites[0].line if bug.sites else "-"
     return _aligned(result.name, bug.outcome, cause, culprit, line, fix.outcome)

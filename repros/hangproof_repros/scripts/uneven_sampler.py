@@ -38,7 +38,7 @@ if __name__ == "__main__":
         torch.cuda.set_device(device)
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    features = torch.randn(UTTERANCES, 8, device=device)
+    features = torch.randn(UTTERANCES, 8, generator=torch.Generator().manual_seed(0)).to(device)
     model = DistributedDataParallel(torch.nn.Linear(8, 1).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for epoch in range(EPOCHS):
