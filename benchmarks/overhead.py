@@ -20,6 +20,7 @@ LONG_CALLS = 2_000_000
 _WARM_TURNS, _TURNS = 2, 12
 _START_SECONDS = 120
 _OURS = ("hangproof, no compiler", "hangproof")
+_COMPARING = "hangproof --compare-ranks"
 _STAND_IN = Path(sys.prefix, "stand-in")
 
 
@@ -33,11 +34,12 @@ def _compile(scratch: Path, python: str = sys.executable) -> None:
 
 def _launch(scratch: Path, script: str, nproc: int, how: str) -> tuple[list[str], dict[str, str]]:
     launcher = [*TORCHRUN, f"--nproc-per-node={nproc}"]
-    launcher = [*HANGPROOF, "run", f"-n{nproc}"] if how in _OURS else launcher
+    launcher = [*HANGPROOF, "run", f"-n{nproc}"] if how.startswith("hangproof") else launcher
+    launcher += ["--compare-ranks"] if how == _COMPARING else []
     env = {
         **_with_cache(scratch),
         "TORCH_DISTRIBUTED_DEBUG": "DETAIL" if how == "DETAIL" else "OFF",
-        "HANGPROOF_COMPILED": str(int(how == "hangproof")),
+        "HANGPROOF_COMPILED": str(int(how in ("hangproof", _COMPARING))),
     }
     return [*launcher, str(JOBS / script), how], env
 
@@ -89,6 +91,18 @@ def training_step(scratch: Path) -> None:
     _compile(scratch)
     times = _in_turns(scratch, "steps.py", 2, ("torchrun", "DETAIL", *_OURS))
     compare("a DDP training step (target: 1.01 times)", times, "ms")
+    _print_ratios(times)
+
+
+def comparing_cost(scratch: Path) -> None:
+    """Within the first 1,024 steps, each of which is compared."""
+    _compile(scratch)
+    times = _in_turns(scratch, "steps.py", 2, ("torchrun", "hangproof", _COMPARING))
+    compare("a DDP training step under --compare-ranks (target: 1.05 times)", times, "ms")
+    _print_ratios(times)
+
+
+def _print_ratios(times: Mapping[str, list[float]]) -> None:
     for how in list(times)[1:]:
         ratios = _by_launch([ours / plain for ours, plain in zip(times[how], times["torchrun"], strict=True)])
         print(f"  {how:26} {spread(ratios, 'times the neighbouring turn', 3)}", flush=True)
