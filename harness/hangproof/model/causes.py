@@ -35,6 +35,9 @@ class Cause(Slug):
     SHARED_GROUP = "shared-group"
     GROUP_MISMATCH = "group-mismatch"
     UNMATCHED_MESSAGE = "unmatched-message"
+    PARAMETER_DRIFT = "parameter-drift"
+    REPEATED_DATA = "repeated-data"
+    UNSYNCED_METRIC = "unsynced-metric"
     STALLED_RANK = "stalled-rank"
     STALLED_COLLECTIVE = "stalled-collective"
     RENDEZVOUS = "rendezvous"
@@ -51,9 +54,6 @@ class Cause(Slug):
     WRONG_BACKEND = "wrong-backend"
     MISSING_RECORD = "missing-record"
     FAULT_NOT_FIRED = "fault-not-fired"
-    PARAMETER_DRIFT = "parameter-drift"
-    REPEATED_DATA = "repeated-data"
-    UNSYNCED_METRIC = "unsynced-metric"
 
 
 # Ranks that made different calls.
