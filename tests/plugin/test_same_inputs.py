@@ -130,9 +130,10 @@ def test_hypothesis_examples(project):
 
 def test_the_printed_seed_replays_a_hang(project):
     pytester = project("""
-from hypothesis import given, strategies as st
+from hypothesis import given, settings, strategies as st
 
 @pytest.mark.ranks(2)
+@settings(derandomize=False)  # where CI is set, Hypothesis would use no seed
 @given(n=st.integers(0, 2**60))
 def test_hangs(n):
     dist.broadcast(torch.ones(1), src=dist.get_rank() if n > 2**20 and n % 2 else 0)
