@@ -83,7 +83,7 @@ def test_a_finding_is_shrunk_replayed_and_kept_as_a_test(tmp_path):
         namespace["test_survives_nan"]()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_finding_is_remembered_and_a_seed_repeats_its_trials(tmp_path):
     write_job(tmp_path, SKIPS_NAN.replace("step >= 2", "True").replace("12, 4", "3, 4"))
     options = ["hunt", "--kind", "nan", "--budget", "3600"]

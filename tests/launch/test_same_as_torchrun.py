@@ -39,8 +39,13 @@ def probed(folder, name):
     return states
 
 
-@pytest.mark.parametrize("target", [["sub/job.py"], ["-m", "sub.job"]], ids=["script", "module"])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(["sub/job.py"], id="script", marks=pytest.mark.slow),
+        pytest.param(["-m", "sub.job"], id="module", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_rank_sees_what_it_would_under_torchrun(tmp_path, monkeypatch, target):
     (tmp_path / "sub").mkdir()
     write_job(tmp_path / "sub", PROBE)

@@ -54,7 +54,7 @@ def test_ranks_take_turns_at_commands_from_a_pipe(project):
     assert "[rank 0] (Pdb) 200\n" in text and "[rank 1] (Pdb) 201\n" in text
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_at_a_terminal(pytester):
     pytester.makepyfile(test_job=TESTS)
     ours, theirs = pty.openpty()

@@ -118,7 +118,9 @@ def test_it(turn):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        pytest.param("from settings import DEBUG", "fussy.DEBUG gets another value", marks=pytest.mark.slow),
+        pytest.param(
+            "from settings import DEBUG", "fussy.DEBUG gets another value", marks=pytest.mark.exhaustive
+        ),
         pytest.param(
             "from torch.cuda import device_count", "fussy.device_count *", marks=pytest.mark.exhaustive
         ),

@@ -128,7 +128,8 @@ def test_hypothesis_examples(project):
     )
 
 
-def test_the_printed_seed_replays_a_hang(project):
+def test_the_printed_seed_replays_a_hang(project, monkeypatch):
+    monkeypatch.setattr("hypothesis.core.global_force_seed", None)  # or the option would outlast this test
     pytester = project("""
 from hypothesis import given, settings, strategies as st
 

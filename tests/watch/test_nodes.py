@@ -98,7 +98,7 @@ def test_shared_or_merged_later_the_verdict_is_the_same_and_a_missing_node_is_na
 CYCLE = "dist.barrier()\nopen(f'ready-{rank}', 'w')\ndist.send(x, 1 - rank)  # here\n"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_node_alone_is_not_certain_of_what_the_merged_folders_prove(tmp_path):
     with two_nodes(COLD, tmp_path, CYCLE, ["a", "b"], "--stall", "3") as nodes:
         assert [node.wait() for node in nodes] == [1, 1]
