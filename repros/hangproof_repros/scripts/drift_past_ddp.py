@@ -45,4 +45,5 @@ if __name__ == "__main__":
     weights: list[object] = [None] * dist.get_world_size()
     dist.all_gather_object(weights, [each.tolist() for each in model.parameters()])
     torch.save({"different models": len(set(map(repr, weights)))}, f"result-{rank}.pt")
+    del model  # torch can deadlock if DDP outlives a group whose last call has just ended
     dist.destroy_process_group()

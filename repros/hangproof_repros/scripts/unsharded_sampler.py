@@ -36,4 +36,5 @@ if __name__ == "__main__":
         seen += len(features)
     dist.all_reduce(seen)
     torch.save({"utterances in an epoch": int(seen)}, f"result-{rank}.pt")
+    del model  # torch can deadlock if DDP outlives a group whose last call has just ended
     dist.destroy_process_group()
