@@ -23,7 +23,7 @@ def test_the_bug_blocks(torchrun, scenario, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "scenario", [s for s in PLAIN if s.alone == "ends" and s.cause and s.culprits], ids=lambda s: s.name
+    "scenario", [s for s in PLAIN if s.alone == "ends" and s.culprits], ids=lambda s: s.name
 )
 def test_the_bug_ends_well_with_wrong_numbers(torchrun, scenario, tmp_path):
     alone.test_the_bug_ends_well_with_wrong_numbers(torchrun, scenario, tmp_path)

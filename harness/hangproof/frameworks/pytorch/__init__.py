@@ -8,6 +8,7 @@ from hangproof.frameworks.parts import RUN_THE_MODULE, Framework, Hidden, Patter
 from hangproof.model.operations import Raised
 
 _DDP = r"torch/nn/parallel/distributed\.py:"
+_BACKWARD = r"torch/autograd/graph\.py:_engine_run_backward$"
 _CLOSED = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
 _SHARED_DEVICE = re.compile(r"Duplicate GPU detected|Multiple Ranks are using the same GPU")
 _WRONG_DEVICE = re.compile(
@@ -23,7 +24,7 @@ _COMMUNICATION = re.compile(r"gloo/|NCCL|Barrier|Operation timed out|keys: |clie
 _PATTERNS = Patterns(
     hidden=(
         Hidden(
-            r"torch/autograd/graph\.py:_engine_run_backward$",
+            _BACKWARD,
             "DDP's backward",
             "DDP reduces gradients during backward, so every rank has to run each backward pass.",
             "run the same backward passes on every rank, or use the plain model (`model.module`) for this one.",
@@ -85,7 +86,7 @@ _PATTERNS = Patterns(
     step_loops=("ignite/engine/",),
     same_labels=(r"/_fsdp_param_group\.py:",),
     module_gathers=(r"/_fsdp_param_group\.py:unshard",),
-    reductions=(r"torch/autograd/graph\.py:_engine_run_backward$",),
+    reductions=(_BACKWARD,),
     stand_ins=(r"torch/distributed/algorithms/join\.py:__exit__",),
 )
 

@@ -34,8 +34,12 @@ def install() -> None:
     wrap(DistributedSampler, "set_epoch", _epoch)
     register_optimizer_step_post_hook(_stepped)
     replicas.install()
+    when_fsdp2_imports("_fsdp_param_group", _patch_fsdp)
+
+
+def when_fsdp2_imports(module: str, action: Callable[[ModuleType], None]) -> None:
     for package in ("fsdp._fully_shard", "_composable.fsdp"):  # the second before torch 2.6
-        when_imported(f"torch.distributed.{package}._fsdp_param_group", _patch_fsdp)
+        when_imported(f"torch.distributed.{package}.{module}", action)
 
 
 def _recording(kind: int) -> Callable[..., Any]:

@@ -39,13 +39,14 @@ def _wrapped(original: Callable[..., Any], ddp: Any, *args: Any, **kwargs: Any) 
 @guarded
 def _add_model(recorder: Recorder, ddp: Any) -> None:
     ranks = dist.get_process_group_ranks(ddp.process_group)
+    if len(ranks) < 2:
+        return
     known = {
         name: parameter
         for name, parameter in ddp.module.named_parameters()
         if parameter.requires_grad and name not in ddp.parameters_to_ignore
     }
-    if len(ranks) > 1:
-        recorder.models.add(ddp, "DDP", known, ranks, ranks)
+    recorder.models.add(ddp, "DDP", known, ranks, ranks)
 
 
 def _will_reduce(original: Callable[..., Any], reducer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from hangproof.frameworks.pytorch.recording import when_fsdp2_imports
 from hangproof.rank.patching import when_imported, wrap
 from hangproof.rank.record.models import guarded
 from hangproof.rank.record.recorder import Recorder
@@ -19,28 +19,19 @@ __tracebackhide__ = True  # pytest leaves these frames out of the job's tracebac
 def install(note_batch: Callable[[Any, object], None]) -> None:
     """`note_batch` gets the root module and its inputs, in each forward pass."""
 
-    def fsdp2_forward(original: Callable[..., Any], own: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        result = original(own, module, args, kwargs)
-        if own._is_root and not torch.compiler.is_compiling():
-            _add_fsdp2(own, module)
-            note_batch(module, (args, kwargs))
-        return result
+    def patch(owner: Any, add_model: Callable[[Any, Any], None]) -> None:
+        def forward(original: Callable[..., Any], own: Any, module: Any, args: Any, kwargs: Any) -> Any:
+            result = original(own, module, args, kwargs)
+            if own._is_root and not torch.compiler.is_compiling():
+                add_model(own, module)
+                note_batch(module, (args, kwargs))
+            return result
 
-    def fsdp1_forward(original: Callable[..., Any], own: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        result = original(own, module, args, kwargs)
-        if own._is_root and not torch.compiler.is_compiling():
-            _add_fsdp1(own)
-            note_batch(own, (args, kwargs))
-        return result
+        wrap(owner, "_root_pre_forward", forward)
 
-    def patch_fsdp2(module: ModuleType) -> None:
-        wrap(getattr(module, "FSDPState", None), "_root_pre_forward", fsdp2_forward)
-
-    for package in ("fsdp._fully_shard", "_composable.fsdp"):  # the second before torch 2.6
-        when_imported(f"torch.distributed.{package}._fsdp_state", patch_fsdp2)
+    when_fsdp2_imports("_fsdp_state", lambda module: patch(getattr(module, "FSDPState", None), _add_fsdp2))
     when_imported(
-        "torch.distributed.fsdp.fully_sharded_data_parallel",
-        lambda module: wrap(module, "_root_pre_forward", fsdp1_forward),
+        "torch.distributed.fsdp.fully_sharded_data_parallel", lambda module: patch(module, _add_fsdp1)
     )
 
 
@@ -71,14 +62,14 @@ def _parameter_groups(own: Any) -> list[Any]:
 
 
 @guarded
-def _add_fsdp1(recorder: Recorder, root: Any) -> None:
-    if root in recorder.models.by_owner:
+def _add_fsdp1(recorder: Recorder, root: Any, module: Any) -> None:
+    if module in recorder.models.by_owner:
         return
     # It knows no group of all the ranks under hybrid sharding. Those with the same shard have other data too.
     replicas = _ranks_of(getattr(root, "_inter_node_pg", None))
-    parameters = {name: each for name, each in root.named_parameters() if each.requires_grad}
+    parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
     data_ranks = replicas if len(replicas) > 1 else _ranks_of(root.process_group)
-    recorder.models.add(root, "FSDP", parameters, replicas, data_ranks)
+    recorder.models.add(module, "FSDP", parameters, replicas, data_ranks)
 
 
 def _ranks_of(group: Any) -> list[int]:

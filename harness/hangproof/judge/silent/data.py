@@ -70,8 +70,8 @@ def _first_epoch(batches: Iterable[Batch]) -> dict[str, int]:
     seen: dict[str, int] = {}
     source = None
     for batch in batches:
-        source = source or (batch.stack, batch.epoch)
-        if (batch.stack, batch.epoch) != source or not seen.keys().isdisjoint(batch.samples):
+        source, samples = source or (batch.stack, batch.epoch), batch.samples
+        if (batch.stack, batch.epoch) != source or not seen.keys().isdisjoint(samples):
             break
-        seen |= dict.fromkeys(batch.samples, batch.step)
+        seen |= dict.fromkeys(samples, batch.step)
     return seen

@@ -41,7 +41,8 @@ def find(model: SharedModel, found_signs: Sequence[signs.Sign]) -> Finding | Non
     culprits = odd_ones(first.sets)
     decided = _skip_behind(model, sign) if isinstance(sign, signs.StepApart) else None
     own = model.copies[culprits[0]]
-    stack = sign.stack if sign else own.stepped_at if equal_at is not None or first.step else own.wrapped_at
+    unexplained = own.stepped_at if first.step else own.wrapped_at
+    stack = sign.stack if sign else unexplained
     lines = [decided.frame if decided else None, innermost_user_frame(stack)]
     evidence = Drifted(first.name, tuple(first.sets), first.step, equal_at, sign)
     places = places_of((culprits[0], line) for line in lines)

@@ -78,7 +78,7 @@ class Models:
         parameters: Mapping[str, Any],
         replicas: Sequence[int],
         data_ranks: Sequence[int],
-    ) -> Model:
+    ) -> None:
         """`replicas` hold the same values as this rank, and `data_ranks` should each get other data."""
         number = self._writer.define(
             "model",
@@ -89,9 +89,8 @@ class Models:
             site=self._sites.at(sys._getframe()),
         )
         names = {id(each): name for name, each in parameters.items()}
-        self.by_owner[owner] = model = Model(number, owner, wrapper, names, len(replicas) > 1)
+        self.by_owner[owner] = Model(number, owner, wrapper, names, len(replicas) > 1)
         self._added += 1
-        return model
 
     def living(self) -> Iterator[tuple[Model, Any]]:
         """Each with its wrapper."""

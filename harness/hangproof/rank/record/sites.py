@@ -81,7 +81,7 @@ class Sites:
 
     def at_definition(self, code: CodeType) -> int:
         """A site for a function's first line."""
-        return self._define((frame_at(code.co_filename, code.co_firstlineno, code.co_name),), "", 0)
+        return self.of_stack((frame_at(code.co_filename, code.co_firstlineno, code.co_name),))
 
     def of_stack(self, stack: Stack) -> int:
         return self._define(stack, "", 0)
