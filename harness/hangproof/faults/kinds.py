@@ -17,7 +17,9 @@ from typing import Any, NoReturn
 
 from hangproof.faults.parts import (
     FOR_GOOD,
+    CorruptsRead,
     EndsData,
+    FailsRead,
     Hunted,
     Judged,
     Kind,
@@ -27,10 +29,17 @@ from hangproof.faults.parts import (
     OnValue,
     Options,
     Raises,
+    RepeatsSample,
     ShiftsClock,
 )
 
 _INJECTED = "injected by hangproof"
+_ERRNOS: dict[type, int] = {
+    FileNotFoundError: errno.ENOENT,
+    PermissionError: errno.EACCES,
+    TimeoutError: errno.ETIMEDOUT,
+    ConnectionResetError: errno.ECONNRESET,
+}
 
 
 def _die(_: object) -> NoReturn:
@@ -77,6 +86,17 @@ def _chosen_error(options: Options) -> BaseException:
     return error
 
 
+def _read_error(options: Options, file: str) -> BaseException:
+    error = _chosen_error(options)
+    if isinstance(error, OSError):  # handlers look at these
+        error.errno = _ERRNOS.get(type(error), errno.EIO)
+        error.strerror = f"{os.strerror(error.errno)} ({_INJECTED})"
+        error.args = (error.errno, error.strerror)
+        if file:
+            error.filename = file
+    return error
+
+
 def _disconnect(_: Options) -> None:
     import socket
 
@@ -106,7 +126,7 @@ KINDS = {
     "terminate": Kind(
         OnProcess(lambda _: signal.raise_signal(signal.SIGTERM)),
         Judged(leaves_no_stack=True),
-        Hunted(("step",), ("",), order=80, apart=True, needs="optimizer step"),
+        Hunted(("step",), ("",), order=80, apart=True),
     ),
     "interrupt": Kind(OnProcess(lambda _: signal.raise_signal(signal.SIGINT)), Judged(), hunted=None),
     "segfault": Kind(OnProcess(_segfault), Judged(), hunted=None),
@@ -129,12 +149,21 @@ KINDS = {
         OnProcess(lambda options: time.sleep(options.seconds), pauses=True),
         Judged(),
         # The long delay is for jobs with short timeouts of their own.
-        Hunted(("collective", "checkpoint", "step"), ("seconds=0.05",), order=60, slow_size="seconds=3"),
+        Hunted(
+            ("lookup", "read", "checkpoint", "step", "collective"),
+            ("seconds=0.05",),
+            order=60,
+            changes="order",
+            slow_size="seconds=3",
+        ),
         keys=("seconds",),
         defaults=Options(seconds=1.0),
     ),
     "raise": Kind(
-        Raises(_chosen_error), Judged(), Hunted(("forward", "backward"), ("",), order=10), keys=("error",)
+        Raises(_chosen_error),
+        Judged(),
+        Hunted(("forward", "backward"), ("",), order=10, changes="errors"),
+        keys=("error",),
     ),
     "skip": Kind(
         OnCollective(lambda call: call.skip()),
@@ -157,14 +186,14 @@ KINDS = {
     "disk-full": Kind(
         OnCheckpoint(lambda name: OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), name)),
         Judged(),
-        Hunted(("checkpoint",), ("",), order=50, needs="checkpoint write"),
+        Hunted(("checkpoint",), ("",), order=50, changes="errors"),
         keys=("times",),
     ),
     "torn-write": Kind(OnCheckpoint(_die), Judged(leaves_no_stack=True), hunted=None),
     "nan": Kind(
         OnValue(lambda value, _: value * math.nan),
         Judged(),
-        Hunted(("forward", "metric"), ("", "times=all"), order=20),
+        Hunted(("forward", "metric"), ("", "times=all"), order=20, changes="values"),
         keys=("times",),
     ),
     "skew": Kind(
@@ -174,16 +203,51 @@ KINDS = {
             ("metric", "forward"),
             tuple(f"by={by}" for by in "1000 -1000 1000,times=all -0.9 1 -1000,times=all 0.01 -0.01".split()),
             order=30,
+            changes="values",
         ),
         keys=("by", "times"),
     ),
-    "short-data": Kind(
-        EndsData(), Judged(), Hunted(("batch",), ("",), order=70, apart=True, needs="DataLoader")
+    "short-data": Kind(EndsData(), Judged(), Hunted(("batch",), ("",), order=70, apart=True)),
+    "uniform-batch": Kind(
+        RepeatsSample(),
+        Judged(),
+        Hunted(
+            ("batch", "forward"),
+            ("", "sample=2", "times=all", "sample=3", "sample=2,times=all"),
+            order=43,
+            changes="values",
+        ),
+        keys=("sample", "times"),
+    ),
+    "read-error": Kind(
+        FailsRead(_read_error),
+        Judged(),
+        # Never `times=all`: a job may rightly retry for as long as it takes.
+        Hunted(
+            ("read", "batch"),
+            ("", "times=3", "error=FileNotFoundError", "error=TimeoutError"),
+            order=46,
+            changes="errors",
+            backoff=20,
+        ),
+        keys=("error", "times"),
+        defaults=Options(error="OSError"),
+    ),
+    "corrupt-file": Kind(
+        CorruptsRead(),
+        Judged(),
+        Hunted(("read", "batch"), ("", "times=3"), order=55, changes="errors", backoff=20),
+        keys=("times",),
     ),
     "clock": Kind(
         ShiftsClock(),
         Judged(),
-        Hunted(("step", "collective", "batch"), ("seconds=86400", "seconds=-86400", "seconds=100"), order=40),
+        Hunted(
+            ("step", "collective", "batch"),
+            ("seconds=86400", "seconds=-86400", "seconds=100"),
+            order=40,
+            changes="time",
+        ),
         keys=("seconds",),
         defaults=Options(seconds=86400.0),
     ),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 FOR_GOOD = math.inf
 
@@ -18,6 +18,7 @@ class Options(NamedTuple):
     by: float = 1.0
     code: int = 1
     error: str = ""  # empty for torch's out-of-memory error
+    sample: int = 1
 
 
 class Collective(Protocol):
@@ -68,7 +69,7 @@ class OnCheckpoint(Effect):
     """Half of the checkpoint has been written. `fail` gets the file's name, and gives the error to raise."""
 
     acts_on = ("checkpoint",)
-    fail: Callable[[object], BaseException]
+    fail: Callable[[str], BaseException]
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,26 @@ class EndsData(Effect):
     acts_on = ("batch",)
 
 
+class RepeatsSample(Effect):
+    """Every sample of a batch, or every row of a model's input, becomes a copy of one of them."""
+
+    acts_on = ("batch", "forward")
+
+
+@dataclass(frozen=True)
+class FailsRead(Effect):
+    """Opening a file raises. `make_error` gets the file's name, which is empty if none is known."""
+
+    acts_on = ("read", "batch")
+    make_error: Callable[[Options, str], BaseException]
+
+
+class CorruptsRead(Effect):
+    """The job opens a damaged copy of a file."""
+
+    acts_on = ("read", "batch")
+
+
 class Judged(NamedTuple):
     """How the judge tells the fault itself from a bug that it set off."""
 
@@ -99,13 +120,16 @@ class Hunted(NamedTuple):
     points: tuple[str, ...]
     sizes: tuple[str, ...]  # keys for the spec, the likeliest to matter first
     order: int  # kinds with lower numbers are tried earlier
+    # How it can turn a condition: by changing what is computed, by raising, through the time that is read, or
+    # by letting another rank get to a file first.
+    changes: Literal["values", "errors", "time", "order", ""] = ""
     slow_size: str = ""  # one that costs many trials' time, and is tried now and then
     apart: bool = False  # it breaks stock DDP and Lightning too, so it would hide every other finding
-    needs: str = ""  # what a job lacks if it has none of the points, where their names do not say
+    backoff: float = 0.0  # seconds for which a correct job may sleep before it tries again
 
 
 class Kind(NamedTuple):
-    effect: OnProcess | Raises | ShiftsClock | OnCollective | OnCheckpoint | OnValue | EndsData
+    effect: Effect
     judged: Judged
     hunted: Hunted | None  # None for what real clusters do not do, or no job can survive
     keys: tuple[str, ...] = ()  # the fields of `Options` that a spec may set

@@ -23,6 +23,7 @@ __all__ = ["FRAMEWORKS", "Hidden", "is_lost_peer", "is_shared_device", "is_sympt
 # Nearest to the user first.
 FRAMEWORKS = (lightning.FRAMEWORK, huggingface.FRAMEWORK, deepspeed.FRAMEWORK, pytorch.FRAMEWORK)
 _PATTERNS = [framework.patterns for framework in FRAMEWORKS]
+COLLECTIVE_METHODS = frozenset(name for patterns in _PATTERNS for name in patterns.collective_methods)
 
 
 def hidden_call(stack: Stack) -> Hidden | None:

@@ -42,6 +42,7 @@ class Patterns(NamedTuple):
     stop_flags: tuple[str, ...] = ()  # the labels of the flags that end a training loop
     stand_ins: tuple[str, ...] = ()  # frames that only shadow the calls of ranks that still have work
     reductions: tuple[str, ...] = ()  # frames below which a call may reduce gradients
+    collective_methods: tuple[str, ...] = ()  # the names of calls that make one, for code that has not run
     checks: tuple[Check, ...] = ()  # searched for in the last frame of a traceback
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 import random
 import time
 from collections import Counter
@@ -10,7 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hangproof.faults.kinds import KINDS
 from hangproof.hunting import candidates, replay
+from hangproof.hunting.branches import Branches
 from hangproof.hunting.known_failures import KnownFailures
 from hangproof.hunting.search import Coverage, Search
 from hangproof.hunting.trials import Interrupted, Trials, trials_of
@@ -82,19 +86,16 @@ def _hunt(
     facts: dict[str, object] = {"seed": seed, "trials": 0}
     if clean.verdict.outcome != Outcome.PASS:
         return _publish(clean.with_report(report.failed_without_faults(clean.report)), facts, out)
-    # No part of a run is idle for longer than the whole clean run took.
-    usual = time.monotonic() - started
-    limits = Limits(
-        plan.timeout or math.ceil(10 * usual + 20), plan.stall or min(math.ceil(usual + 2), DEFAULT_STALL)
-    )
+    limits_for = functools.partial(_limits, plan, time.monotonic() - started)
     kinds = list(plan.kinds or candidates.DISTURBANCES)
-    coverage = Coverage(candidates.targets_in(candidates.places_in(clean.attempts[0]), kinds))
+    targets = candidates.targets_in(candidates.places_in(clean.attempts[0]), kinds)
+    coverage = Coverage(targets, Branches(clean.attempts[0], targets))
 
     def show(specs: Sequence[str], verdict: Verdict) -> None:
         say(f"{time.monotonic() - started:5.1f} s  {verdict.outcome:12} {' '.join(specs)}")
 
     def confirm(specs: list[str]) -> Result:
-        return trials.run(specs, limits, out, home)
+        return trials.run(specs, limits_for(specs), out, home)
 
     known_failures, apart = KnownFailures(job, home), () if plan.kinds else candidates.APART
     counted = set(kinds) - set(apart)
@@ -102,7 +103,7 @@ def _hunt(
     first += [
         specs for specs in known_failures.recall() if all(parse(spec).kind in counted for spec in specs)
     ]
-    hit = Search(trials, coverage, limits, started + plan.budget, confirm, show).run(first, apart, seed)
+    hit = Search(trials, coverage, limits_for, started + plan.budget, confirm, show).run(first, apart, seed)
 
     effort = report.Effort(trials.count - 1, time.monotonic() - started, seed)
     facts |= {"trials": effort.trials, **_coverage_json(coverage)}
@@ -112,30 +113,50 @@ def _hunt(
     def write_up(named: Job) -> Result:
         set_apart = [
             report.SetApart(
-                kind, other.result.verdict.summary, replay.command(named, other, limits) or other.specs[0]
+                kind,
+                other.result.verdict.summary,
+                replay.command(named, other, limits_for(other.specs)) or other.specs[0],
             )
             for kind, other in coverage.apart.items()
         ]
         if hit is None:
-            verdict = replace(clean.verdict, summary=report.nothing_found_summary(effort))
-            document = report.nothing_found(effort, _covered(coverage, kinds), set_apart)
+            covered = _covered(coverage, kinds)
+            verdict = replace(clean.verdict, summary=report.nothing_found_summary(effort, covered))
+            document = report.nothing_found(effort, covered, set_apart)
             return replace(clean, verdict=verdict).with_report(document)
+        limits = limits_for(hit.specs)
         command, test = replay.command(named, hit, limits), replay.test(named, hit, limits)
         return hit.result.with_report(report.found(hit.result.report, effort, command, test, set_apart))
 
     # The user needs the real arguments to replay it, but the run folder may be passed on.
     shareable = job_without_secrets(job)
-    facts |= {"replay": replay.command(shareable, hit, limits) or None} if hit else {}
+    facts |= {"replay": replay.command(shareable, hit, limits_for(hit.specs)) or None} if hit else {}
     _publish(write_up(shareable), facts, out)
     return write_up(job)
+
+
+def _limits(plan: Plan, usual: float, specs: Sequence[str]) -> Limits:
+    """Those of a trial. No part of it is idle for longer than the whole clean run took, unless a fault makes it."""
+    hunted = [KINDS[parse(spec).kind].hunted for spec in specs]
+    backoff = max((each.backoff for each in hunted if each), default=0)
+    return Limits(
+        plan.timeout or math.ceil(10 * usual + 20 + backoff),
+        plan.stall or min(math.ceil(usual + 2 + backoff), DEFAULT_STALL),
+    )
 
 
 def _covered(coverage: Coverage, kinds: Sequence[str]) -> report.Covered:
     possible = {target.kind for target in coverage.targets}
     return report.Covered(
         sites=Counter(target.kind for target in coverage.tried),
-        untried=[_name(target) for target in coverage.targets if target not in coverage.tried],
+        untried=list(map(_name, coverage.untried)),
+        never_fired=list(map(_name, coverage.never_fired)),
         lacking={kind: candidates.DISTURBANCES[kind].points[0] for kind in kinds if kind not in possible},
+        unturned=[
+            report.Unturned(f"{os.path.basename(guard.file)}:{guard.line}", text, always)
+            for guard, always, text in coverage.branches.unturned()
+        ],
+        has_paths=coverage.branches.are_recorded,
         unconfirmed=coverage.unconfirmed,
         crashes=coverage.crashes,
     )
@@ -145,7 +166,12 @@ def _coverage_json(coverage: Coverage) -> dict[str, object]:
     apart = [(hit.specs, hit.result.verdict) for hit in coverage.apart.values()]
     return {
         "covered": [_name(target) for target in coverage.tried],
-        "not_covered": [_name(target) for target in coverage.targets if target not in coverage.tried],
+        "not_covered": list(map(_name, coverage.untried)),
+        "never_fired": list(map(_name, coverage.never_fired)),
+        "never_turned": [
+            {"file": guard.file, "line": guard.line, "function": guard.function, "always": always}
+            for guard, always, _ in coverage.branches.unturned()
+        ],
         "clean_crashes": coverage.crashes,
         "apart": [
             {"faults": s, "outcome": v.outcome, "cause": v.cause, "summary": v.summary} for s, v in apart

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import hypothesis
 
 from hangproof.hunting import candidates
+from hangproof.hunting.branches import Branches
 from hangproof.hunting.candidates import Candidate, Target
 from hangproof.hunting.trials import Trials
 from hangproof.judge.injected import BROKEN
@@ -19,6 +21,7 @@ from hangproof.model.verdict import Outcome, Verdict
 from hangproof.session.result import Result
 
 _MAX_FAULTS = 3
+_MOST_MISSES = 2  # of a target whose faults find nothing to act on
 _EARLIEST_TRIED = 6  # one by one. Beyond those, the distance is halved
 
 
@@ -32,10 +35,29 @@ class Hit(NamedTuple):
 @dataclass
 class Coverage:
     targets: list[Target]
-    tried: list[Target] = field(default_factory=list)
+    branches: Branches
+    tried: list[Target] = field(default_factory=list)  # one of their faults has fired
+    misses: Counter[Target] = field(default_factory=Counter)  # trials in which the fault never fired
     crashes: int = 0
     apart: dict[str, Hit] = field(default_factory=dict)  # by kind
     unconfirmed: list[list[str]] = field(default_factory=list)
+
+    @property
+    def untried(self) -> list[Target]:
+        return [target for target in self.targets if target not in self.tried and not self.misses[target]]
+
+    @property
+    def never_fired(self) -> list[Target]:
+        return [target for target in self.targets if target not in self.tried and self.misses[target]]
+
+
+class _Seen(NamedTuple):
+    """What a trial showed."""
+
+    fired: bool
+    took_a_new_way: bool  # at any condition of the user's
+    crashed: bool  # a rank failed before any divergence, which is no finding
+    broken: Result | None
 
 
 class _Over(BaseException):
@@ -50,14 +72,14 @@ class Search:
         self,
         trials: Trials,
         coverage: Coverage,
-        limits: Limits,
+        limits_for: Callable[[Sequence[str]], Limits],
         deadline: float,
         confirm: Callable[[list[str]], Result],
         show: Callable[[Sequence[str], Verdict], None],
     ) -> None:
-        self._trials, self._coverage, self._limits, self._deadline = trials, coverage, limits, deadline
-        self._confirm, self._show = confirm, show
-        self._results: dict[tuple[str, ...], Result | None] = {}
+        self._trials, self._coverage, self._deadline = trials, coverage, deadline
+        self._limits_for, self._confirm, self._show = limits_for, confirm, show
+        self._seen: dict[tuple[str, ...], _Seen] = {}
 
     def run(self, known: Sequence[list[str]], apart: Sequence[str], seed: int) -> Hit | None:
         try:
@@ -65,23 +87,36 @@ class Search:
                 if self._breaks(specs):
                     self._end_if_confirmed(specs)
             self._sweep(apart, seed)
-            self._combine([target for target in self._coverage.targets if target.kind not in apart], seed)
+            self._combine([target for target in self._coverage.tried if target.kind not in apart], seed)
         except _Over as over:
             return over.hit
         return None
 
     def _sweep(self, apart: Sequence[str], seed: int) -> None:
         coverage = self._coverage
-        for target, candidate in candidates.sweep(coverage.targets, seed):
+        for target, candidate in candidates.sweep(coverage.targets, seed, coverage.branches):
             if target.kind in coverage.apart and target in coverage.tried:
                 continue
-            broken = self._breaks([candidate.spec])
-            if target not in coverage.tried:
-                coverage.tried.append(target)
-            if broken and target.kind in apart:
-                coverage.apart.setdefault(target.kind, Hit([candidate.spec], broken))
-            elif broken:
-                self._shrink_and_confirm([candidate])
+            if coverage.misses[target] >= _MOST_MISSES and target not in coverage.tried:
+                continue
+            seen = self._try(target, candidate, apart)
+            # A fault that raises ends most jobs. Any other that does has found something that the job cannot take.
+            raises = candidates.DISTURBANCES[target.kind].changes not in ("values", "order")
+            if target.kind not in apart and (seen.took_a_new_way or (seen.crashed and not raises)):
+                for other in candidates.elsewhere(target, candidate):
+                    self._try(target, other, apart)
+
+    def _try(self, target: Target, candidate: Candidate, apart: Sequence[str]) -> _Seen:
+        coverage, seen = self._coverage, self._run([candidate.spec])
+        if not seen.fired:
+            coverage.misses[target] += 1
+        elif target not in coverage.tried:
+            coverage.tried.append(target)
+        if seen.broken and target.kind in apart:
+            coverage.apart.setdefault(target.kind, Hit([candidate.spec], seen.broken))
+        elif seen.broken:
+            self._shrink_and_confirm([candidate])
+        return seen
 
     def _combine(self, targets: list[Target], seed: int) -> None:
         @hypothesis.seed(seed)
@@ -123,21 +158,31 @@ class Search:
                 raise _Over(Hit(specs, result))
             self._coverage.unconfirmed.append(specs)
 
-    def _breaks(self, specs: Sequence[str]) -> Result | None:
-        """Run a trial, and return its result if the job broke. A rank that fails before any divergence has not."""
+    def _breaks(self, specs: Sequence[str]) -> bool:
+        return self._run(specs).broken is not None
+
+    def _run(self, specs: Sequence[str]) -> _Seen:
+        """Run a trial, unless it has been run."""
         left = self._deadline - time.monotonic()
         if left <= 0:
             raise _Over
-        if tuple(specs) not in self._results:
-            timeout = min(self._limits.timeout or left, left)
-            result = self._trials.run(specs, Limits(timeout, self._limits.stall))
+        if tuple(specs) not in self._seen:
+            limits = self._limits_for(specs)
+            timeout = min(limits.timeout or left, left)
+            result = self._trials.run(specs, Limits(timeout, limits.stall))
             verdict = result.verdict
             if verdict.outcome == Outcome.TIMEOUT and timeout == left:
                 raise _Over
             self._show(specs, verdict)
             self._coverage.crashes += verdict.outcome == Outcome.CRASH
-            self._results[tuple(specs)] = replace(result, attempts=()) if verdict.outcome in BROKEN else None
-        return self._results[tuple(specs)]
+            new_ways = [self._coverage.branches.add_run(history) for history in result.attempts]
+            self._seen[tuple(specs)] = _Seen(
+                fired=all(fault["fired"] for fault in verdict.faults),
+                took_a_new_way=any(new_ways),
+                crashed=verdict.outcome == Outcome.CRASH,
+                broken=replace(result, attempts=()) if verdict.outcome in BROKEN else None,
+            )
+        return self._seen[tuple(specs)]
 
 
 def shrink(faults: list[Candidate], breaks: Callable[[list[Candidate]], bool]) -> list[Candidate]:

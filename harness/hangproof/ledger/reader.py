@@ -14,7 +14,18 @@ from hangproof.ledger.records import ACCEPTED, CALLED, HELD, RECORD, RETURNED, W
 from hangproof.ledger.replicas import TrainingReader
 from hangproof.ledger.ring import Record
 from hangproof.model.frames import Frame
-from hangproof.model.history import Call, CallSite, Firing, Flag, History, Placement, RankLog, State, Wait
+from hangproof.model.history import (
+    Call,
+    CallSite,
+    Firing,
+    Flag,
+    History,
+    Placement,
+    RankLog,
+    State,
+    Visit,
+    Wait,
+)
 from hangproof.model.job import STOP_SIGNALS
 from hangproof.model.operations import MODULE_FORWARD, STORE_WAIT, UNKNOWN, Operation, Raised
 from hangproof.model.packed_history import PackedHistory, Stretch
@@ -273,7 +284,7 @@ class Reader:
         elif kind == records.THREAD_DIED:
             log.thread_failure = exceptions[detail]
         elif kind == records.POINT:
-            log.pass_point(sites[site], count)
+            log.pass_point(sites[site], Visit(count, number, time))
         elif kind == records.FAULT:
             log.firings.append(Firing(log.rank, index, sites[site], self._step, self._epoch, time))
             log.paused = bool(count)

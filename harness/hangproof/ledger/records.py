@@ -45,7 +45,9 @@ STOPPING = 17  # site: the line that set a framework's flag, such as one to stop
 UNWINDING = 18  # detail: the exception in flight as the main thread starts to wait; 0 afterwards
 THREAD_DIED = 19  # detail: the exception that ended another thread
 POINT = 20  # site: where a fault could be aimed, labelled with the point. count: its nth. Only with faults
-FAULT = 21  # site: where it fires. index: its place in the list. count: 1 if it pauses the rank for a time
+# site: where it fires, labelled with any file that it acts on. index: its place in the list. count: 1 if it pauses
+# the rank for a time
+FAULT = 21
 FAULT_OVER = 22
 # Only on backends that queue their calls. index: the number of a CALLED record.
 HELD = 23  # the device's later work waits for the call

@@ -110,6 +110,7 @@ class Diverged:
     decision: Decision | None
     culprits: Ranks
     started_at: tuple[int | None, int | None]  # the steps at which the two sets' Trainers began
+    is_a_retry: bool = False  # `caught_by` made the call again, and did not skip it
 
     @property
     def resumed_apart(self) -> bool:

@@ -31,7 +31,7 @@ HOOKS = (
     "on_before_backward on_after_backward on_before_optimizer_step on_before_zero_grad "
     "on_save_checkpoint on_load_checkpoint".split(),
 )
-_COUNTED = ("step", "forward", "backward", "batch", "checkpoint")  # `step=5` is the fifth
+_COUNTED = ("step", "forward", "backward", "batch", "checkpoint", "read", "lookup")  # `step=5` is the fifth
 _NAMED = ("op", "hook", "metric")  # `op=barrier,nth=5` is the fifth
 
 
@@ -126,6 +126,7 @@ def _parse(spec: str) -> Fault:
         by=_number(given, "by", defaults.by),
         code=_whole(given, "code", 0, 255) if "code" in given else defaults.code,
         error=_error(given.get("error", defaults.error)),
+        sample=_whole(given, "sample"),
     )
     return Fault(spec, kind, ranks, point, nth, attempt, options)
 

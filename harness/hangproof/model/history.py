@@ -149,6 +149,19 @@ class Firing(NamedTuple):
     epoch: int
     time: float
 
+    @property
+    def file(self) -> str:
+        """The one that it failed to write or to read, if any."""
+        return self.site.label
+
+
+class Visit(NamedTuple):
+    """One time that a rank passed a point."""
+
+    nth: int
+    number: int  # its place in the rank's ledger
+    time: float
+
 
 class Flag(NamedTuple):
     """A framework's flag that the job set, to stop training for instance."""
@@ -233,7 +246,7 @@ class RankLog:
     firings: list[Firing] = field(default_factory=list)
     paused: bool = False  # by a fault that will end
     points: dict[str, int] = field(default_factory=dict)  # how often it passed each place for a fault
-    visits: dict[CallSite, list[int]] = field(default_factory=dict)  # the first of those numbers, by site
+    visits: dict[CallSite, list[Visit]] = field(default_factory=dict)  # the first of those, by site
     placements: deque[Placement] = field(default_factory=lambda: deque(maxlen=64))
     starting: Call | None = None  # its first queued collective, while its device is known to be in it
     destroyed: set[Group] = field(default_factory=set)  # NCCL groups that it has begun to destroy
@@ -245,10 +258,10 @@ class RankLog:
     is_on_a_lost_node: bool = False  # its supervisor has gone silent, so its ledger may be stale
     aborted_at: float = 0.0  # when it was found dead of SIGABRT, by the clock of its calls
 
-    def pass_point(self, site: CallSite, nth: int) -> None:
-        self.points[site.label] = nth
+    def pass_point(self, site: CallSite, visit: Visit) -> None:
+        self.points[site.label] = visit.nth
         if len(visits := self.visits.setdefault(site, [])) < _KEPT_VISITS:
-            visits.append(nth)
+            visits.append(visit)
 
     def run_module(self, call: Call) -> None:
         latest = max(self.modules, default=0)

@@ -16,6 +16,7 @@ class Block(NamedTuple):
     last: int
     catches: bool = False  # the header is a `try`, and an exception is what misses these lines
     is_open_ended: bool = False  # a `while` loop, or a `for` over something without an end
+    is_retried: bool = False  # the body of a `try`, in a loop that goes round again only after an exception
 
     def holds(self, line: int) -> bool:
         return self.first <= line <= self.last

@@ -47,10 +47,10 @@ def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
 
 def wrap_builtin(module: ModuleType, name: str, around: Callable[..., Any]) -> None:
     """As `wrap`, but the result does not bind as a method when a class keeps it, and still pickles."""
-    setattr(module, name, _Builtin(module, name, around))
+    setattr(module, name, WrappedBuiltin(module, name, around))
 
 
-class _Builtin:
+class WrappedBuiltin:
     def __init__(self, module: ModuleType, name: str, around: Callable[..., Any]) -> None:
         self._original, self._around, self._name = getattr(module, name), around, name
         functools.update_wrapper(self, self._original)

@@ -99,6 +99,12 @@ def _by_cause(found: Diverged) -> Words:
         case Cause.HIDDEN_EXCEPTION:
             assert found.raised
             raised = name_exception(found.raised)
+            if found.is_a_retry:
+                return Words(
+                    f"{name_ranks(found.caught_by)} caught {raised}, and repeated the {what} in trying again",
+                    "retry only what can fail, and make the collective once, outside that loop.",
+                    f"The retry made the collective once more than {others} did.",
+                )
             if found.caught_by:
                 return Words(
                     f"{name_ranks(found.caught_by)} caught {raised}, and skipped the {what} that {callers} called",

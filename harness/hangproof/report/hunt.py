@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from hangproof.model.verdict import Outcome
 from hangproof.model.wording import count_of, join_words
-from hangproof.report.document import Document, Line, headline, indented, joined
+from hangproof.report.document import Document, Line, align, headline, indented, joined
+from hangproof.report.phrases import POINT_NAMES
 
 _LISTED = 5
 STARTED_ELSEWHERE = (
@@ -17,7 +18,9 @@ STARTED_ELSEWHERE = (
 FAILED_IN_A_USER_NAMESPACE = (
     "the job failed in one, perhaps as it cannot change files of other users or groups there"
 )
-_POINTS = {"checkpoint": "checkpoint write", "batch": "DataLoader", "step": "optimizer step"}
+_POINTS = {**POINT_NAMES, "batch": "DataLoader"}
+_LISTED_GUARDS = 20
+_WAYS = {True: "always true", False: "always false", None: "never entered"}
 
 
 class Effort(NamedTuple):
@@ -29,10 +32,21 @@ class Effort(NamedTuple):
         return f"{count_of(self.trials, 'trial')} in {self.seconds:.0f} s, with --seed {self.seed}"
 
 
+class Unturned(NamedTuple):
+    """A condition or a handler that guards a collective, and has gone only one way."""
+
+    where: str
+    text: str
+    always: bool | None  # None for a handler
+
+
 class Covered(NamedTuple):
     sites: Mapping[str, int]  # how many were tried, by kind of fault
-    untried: Sequence[str]
+    untried: Sequence[str]  # what is left of the first round, which has each kind at each of its sites
+    never_fired: Sequence[str]
     lacking: Mapping[str, str]  # for each kind that could not be tried, the point that the job lacks
+    unturned: Sequence[Unturned]
+    has_paths: bool
     unconfirmed: Sequence[Sequence[str]]  # faults that broke the job only once
     crashes: int
 
@@ -86,8 +100,15 @@ def found(report: Document, effort: Effort, command: str, test: str, apart: Sequ
     )
 
 
-def nothing_found_summary(effort: Effort) -> str:
-    return f"no hang was found in {effort}"
+def nothing_found_summary(effort: Effort, covered: Covered) -> str:
+    summary = f"no hang was found in {effort}"
+    if covered.untried:
+        whole = len(covered.untried) + len(covered.never_fired) + sum(covered.sites.values())
+        left = f"{len(covered.untried)} of its {count_of(whole, 'fault')} untried"
+        summary = f"the budget ended before the first round did, with {left}; {summary}"
+    if covered.unturned:
+        summary += f"; {count_of(len(covered.unturned), 'guard')} of a collective never went the other way"
+    return summary
 
 
 def nothing_found(effort: Effort, covered: Covered, apart: Sequence[SetApart]) -> Document:
@@ -95,12 +116,36 @@ def nothing_found(effort: Effort, covered: Covered, apart: Sequence[SetApart]) -
     lines = [f"Covered: {join_words(sites) or 'nothing'}."]
     if untried := covered.untried:
         lines.append(f"Not covered, for lack of time: {_some_of(untried)}. Raise --budget.")
-    for kind, point in covered.lacking.items():
-        lines.append(f"Not covered: {kind}, as the job has no {_POINTS.get(point, f'{point} point')}.")
+    if covered.never_fired:
+        lines.append(f"Not covered, with nothing to act on: {_some_of(covered.never_fired)}.")
+    for point in dict.fromkeys(covered.lacking.values()):
+        kinds = join_words([kind for kind, lacks in covered.lacking.items() if lacks == point])
+        lines.append(f"Not covered: {kinds}, as the job has no {_POINTS.get(point, f'{point} point')}.")
     lines += [f"Broke the job once, and not again: {' '.join(specs)}" for specs in covered.unconfirmed]
     lines.append(f"Clean crashes, which are no finding: {covered.crashes}.")
-    title = headline(Outcome.PASS, "PASS", nothing_found_summary(effort))
-    return joined([[title], map(indented, lines), _set_apart(apart)])
+    label = "PASS (incomplete)" if untried else "PASS"
+    title = headline(Outcome.PASS, label, nothing_found_summary(effort, covered))
+    return joined([[title], map(indented, lines), _unturned(covered), _set_apart(apart)])
+
+
+def _unturned(covered: Covered) -> list[Line]:
+    if not covered.has_paths:
+        return [
+            indented(
+                "Which way each branch went is not known: the job ran without probes, as a command does."
+            )
+        ]
+    if not covered.unturned:
+        return []
+    rows = [[where, _WAYS[always], text] for where, text, always in covered.unturned[:_LISTED_GUARDS]]
+    more = len(covered.unturned) - len(rows)
+    return [
+        indented(
+            "These decide whether a collective is made, and no trial turned them. Can one differ between ranks?"
+        ),
+        *(_to_paste(f"  {row}") for row in align(rows)),
+        *([indented(f"  and {more} more, in report.json")] if more else []),
+    ]
 
 
 def _set_apart(findings: Sequence[SetApart]) -> list[Line]:

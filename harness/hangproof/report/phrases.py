@@ -14,9 +14,15 @@ from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.history import Call, Firing
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN, Raised
 from hangproof.model.verdict import Outcome
-from hangproof.model.wording import count_of, name_ranks
+from hangproof.model.wording import count_of, join_words, name_ranks
 
-_POINTS = {"step": "optimizer step", "checkpoint": "checkpoint write", "collective": "collective"}
+POINT_NAMES = {
+    "step": "optimizer step",
+    "checkpoint": "checkpoint write",
+    "collective": "collective",
+    "read": "file read",
+    "lookup": "file lookup",
+}
 _MOST_POINTS = 8
 
 # Advice that is the same, whatever the evidence was.
@@ -106,9 +112,10 @@ def name_injection(injection: Injection, cwd: str) -> str:
         return f"Injected {fault.spec}: never fired, as {why_missed(fault, missed)}."
     frame = firings[0].site.user_frame
     place = f" at {name_frame(frame, cwd)}" if frame else ""
-    return (
-        f"Injected {fault.spec}: fired on {name_ranks(f.rank for f in firings)}{place}{moment(firings[0])}."
-    )
+    files = list(dict.fromkeys(shortened(firing.file, cwd) for firing in firings if firing.file))
+    named = f" The {'file was' if len(files) == 1 else 'files were'} {join_words(files)}." if files else ""
+    ranks = name_ranks(firing.rank for firing in firings)
+    return f"Injected {fault.spec}: fired on {ranks}{place}{moment(firings[0])}.{named}"
 
 
 def why_missed(fault: Fault, missed: Missed) -> str:
@@ -121,7 +128,7 @@ def why_missed(fault: Fault, missed: Missed) -> str:
             return f"rank {missed.rank} was not recorded"
         case "points":
             key, _, name = fault.point.partition("=")
-            noun = _POINTS.get(key) or (f"{name} call" if name else f"{key} point")
+            noun = POINT_NAMES.get(key) or (f"{name} call" if name else f"{key} point")
             others = ", ".join(missed.other_points[:_MOST_POINTS])
             hint = f" (it had {others})" if others and not missed.found else ""
             return f"rank {missed.rank} had {count_of(missed.found, noun)}{hint}"

@@ -92,6 +92,7 @@ def _fault(injection: Injection) -> dict[str, Any]:
     frames = [(firing, firing.site.user_frame) for firing in injection.firings]
     places = [
         {"rank": firing.rank, "file": frame and frame.file, "line": frame and frame.line, "step": firing.step}
+        | ({"path": firing.file} if firing.file else {})
         for firing, frame in frames
     ]
     return {"spec": injection.fault.spec, "fired": bool(places), "at": places}

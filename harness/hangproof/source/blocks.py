@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from typing import Literal
 
 from hangproof.model.source import Block
-from hangproof.source.syntax import COMPREHENSIONS, SCOPES, called_name, has_a_call, parse, spans
+from hangproof.source.syntax import COMPREHENSIONS, SCOPES, called_name, has_a_call, names_in, parse, spans
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
 def blocks_around(source: str, line: int) -> tuple[Block, ...]:
     found: list[Block] = []
-    statements = parse(source).body
+    statements, around = parse(source).body, None
     while statement := next((s for s in statements if spans([s], line)), None):
         end = statements[-1].end_lineno or line
         found += [
@@ -26,16 +26,16 @@ def blocks_around(source: str, line: int) -> tuple[Block, ...]:
             ((block, body) for block, body in _bodies(statement) if spans(body, line)), (None, [])
         )
         if isinstance(statement, _LOOPS) and not spans(statement.orelse, line):
-            last = statement.body[-1].end_lineno or line
+            last, around = statement.body[-1].end_lineno or line, statement
             found.append(
                 Block(
                     "loop", statement.lineno, statement.lineno, last, is_open_ended=_is_open_ended(statement)
                 )
             )
         elif isinstance(statement, SCOPES) and statements:
-            found.clear()
+            found, around = [], None
         elif block:
-            found.append(block)
+            found.append(block._replace(is_retried=block.catches and _retries(around, statement)))
         elif not statements and (loop := comprehension_at(statement, line)):
             found.append(Block("loop", loop.lineno, loop.lineno, loop.end_lineno or line))
     return tuple(found)
@@ -49,6 +49,19 @@ def comprehension_at(statement: ast.stmt, line: int) -> ast.expr | None:
             if any(map(has_a_call, parts)):
                 return node
     return None
+
+
+def _retries(loop: ast.stmt | None, attempt: ast.stmt) -> bool:
+    """Whether the loop ends once its `try` has succeeded: by a jump, or by a flag that the `try` sets."""
+    if not isinstance(loop, _LOOPS):
+        return False
+    on_success = [*getattr(attempt, "body", ()), *getattr(attempt, "orelse", ())]
+    if isinstance(on_success[-1], ast.Break | ast.Return) or isinstance(
+        loop.body[-1], ast.Break | ast.Return
+    ):
+        return True
+    assigned = [target for each in on_success if isinstance(each, ast.Assign) for target in each.targets]
+    return isinstance(loop, ast.While) and bool(names_in(loop.test) & names_in(*assigned))
 
 
 def _is_open_ended(loop: ast.For | ast.AsyncFor | ast.While) -> bool:

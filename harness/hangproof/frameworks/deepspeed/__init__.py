@@ -9,6 +9,7 @@ _FETCH = r"deepspeed/runtime/zero/parameter_offload\.py:"
 _COMPARE = r"deepspeed/runtime/zero/utils\.py:assert_(ints|lst_len)_same_as_other_ranks"
 
 _PATTERNS = Patterns(
+    collective_methods=("save_checkpoint", "save_16bit_model"),
     hidden=(
         *(
             Hidden(

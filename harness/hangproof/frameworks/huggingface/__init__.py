@@ -8,6 +8,7 @@ _TRAINER = r"transformers/trainer(_seq2seq)?\.py:"
 _ACCELERATOR = r"accelerate/accelerator\.py:"
 
 _PATTERNS = Patterns(
+    collective_methods=("gather_for_metrics", "save_state", "wait_for_everyone"),
     hidden=(
         *(
             Hidden(

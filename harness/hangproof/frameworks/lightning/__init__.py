@@ -11,6 +11,7 @@ _SYNC_MONITOR = "log the monitored metric on every rank, with sync_dist=True."
 _READ_FIRST = "read it on every rank, and keep the value for the one that uses it."
 
 _PATTERNS = Patterns(
+    collective_methods=("save_checkpoint",),
     hidden=(
         Hidden(
             _PACKAGE + r"trainer/connectors/logger_connector/result\.py:",

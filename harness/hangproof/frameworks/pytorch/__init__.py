@@ -22,6 +22,7 @@ _TIMED_OUT = re.compile(
 _COMMUNICATION = re.compile(r"gloo/|NCCL|Barrier|Operation timed out|keys: |clients joined")
 
 _PATTERNS = Patterns(
+    collective_methods=("consolidate_state_dict", "full_tensor", "get_model_state_dict", "get_state_dict"),
     hidden=(
         Hidden(
             _BACKWARD,

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from hangproof.rank.faults import checkpoints, points
+from hangproof.faults.parts import RepeatsSample
+from hangproof.frameworks.pytorch import batch_faults
+from hangproof.rank.faults import checkpoints, points, samples
 from hangproof.rank.patching import hide_from_dynamo, when_imported, wrap
 
 __tracebackhide__ = True  # pytest leaves these frames out of the job's tracebacks
@@ -25,11 +26,11 @@ _inside = threading.local()  # `pass_`: whether this thread is in a forward or a
 def install() -> None:
     wrap(torch.nn.Module, "__call__", _forward)
     wrap(torch.autograd, "backward", _backward)
-    wrap(_BaseDataLoaderIter, "__next__", _batch)
+    batch_faults.install()
     for name in _LOSSES:
         wrap(torch.nn.functional, name, _loss)
     register_optimizer_step_pre_hook(_step)
-    hide_from_dynamo(_is_a_model, callees=True)
+    hide_from_dynamo(_is_a_model, samples.repeat_row, callees=True)
     wrap(torch, "save", checkpoints.saves_to_file)
     when_imported("torch.distributed.checkpoint.filesystem", _patch_distributed_checkpoint)
 
@@ -43,6 +44,12 @@ def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: An
     if torch.compiler.is_compiling() or getattr(_inside, "pass_", False) or not _is_a_model(module):
         return original(module, *args, **kwargs)
     due = points.reach("forward")
+    for armed in (armed for armed in due if isinstance(armed.effect, RepeatsSample)):
+        if changed := samples.repeat_row(
+            {"args": dict(enumerate(args)), "kwargs": kwargs}, armed.fault.options.sample
+        ):
+            points.trigger(armed)
+            args, kwargs = tuple(changed["args"].values()), changed["kwargs"]
     _inside.pass_ = True
     try:
         result = original(module, *args, **kwargs)
@@ -79,15 +86,3 @@ def _loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _step(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling():
         points.reach("step")
-
-
-def _batch(original: Callable[..., Any], batches: Any) -> Any:
-    """Count a batch once it exists, so that the end of the data is no point. Only `EndsData` acts on one."""
-    if vars(batches).get("_hangproof_ended"):
-        raise StopIteration
-    batch = original(batches)
-    for armed in points.reach("batch"):
-        points.trigger(armed)
-        vars(batches)["_hangproof_ended"] = True
-        raise StopIteration
-    return batch

@@ -37,6 +37,7 @@ def finding_of(blame: Blame, position: Position | None, outcome: Outcome, certai
         decision=decided,
         culprits=blame.culprits,
         started_at=(logs[0].started_at_step, logs[1].started_at_step),
+        is_a_retry=blame.is_a_retry,
     )
     places = _places(blame, call, decided)
     found = Finding(outcome, evidence, certain, blame.culprits, places, position, raised, decided)
@@ -89,7 +90,8 @@ def _places(blame: Blame, call: Call, decided: Decision | None) -> tuple[Place, 
     callers, others, history, fork = blame.callers, blame.others, blame.callers.history, blame.fork
     lines: list[Candidate] = []
     if blame.swallowed:
-        lines.append((others.rank, innermost_user_frame(blame.swallowed.stack)))
+        catchers = callers if blame.is_a_retry else others
+        lines.append((catchers.rank, innermost_user_frame(blame.swallowed.stack)))
     elif blame.cause == Cause.HIDDEN_EXCEPTION and callers.exception:
         lines.append((callers.rank, innermost_user_frame(callers.exception.stack)))
     if set_by_one := flags.behind(blame):

@@ -128,6 +128,7 @@ class Blame:
     others: RankSet
     swallowed: Raised | None = None  # what the others caught, and so skipped the call
     fork: Fork | None = None
+    is_a_retry: bool = False  # it is the callers that caught it, and so made the call again
 
 
 def both(one: RankSet, other: RankSet) -> tuple[int, ...]:

@@ -1,10 +1,10 @@
-"""A call that was skipped because an `except` caught something before it."""
+"""A call that was skipped because an `except` caught something before it, or repeated as one did after it."""
 
 from __future__ import annotations
 
 from hangproof import frameworks
 from hangproof.judge.blame.rank_set import Blame, RankSet
-from hangproof.model.frames import Frame
+from hangproof.model.frames import Frame, user_frames
 from hangproof.model.operations import Raised
 from hangproof.model.verdict import Cause
 
@@ -26,7 +26,36 @@ def reassign(found: Blame) -> Blame | None:
                 if len(_caught_before(RankSet(others.history, (rank,), rank, None), callers)) > len(own)
             ]
             return Blame(Cause.HIDDEN_EXCEPTION, tuple(alike), callers, others, theirs[len(own)])
-    return None
+    return _retried(found.callers, found.others) or _retried(found.others, found.callers)
+
+
+def _retried(callers: RankSet, others: RankSet) -> Blame | None:
+    """The blame, if the callers have tried the block around their call more often than the others."""
+    history = callers.history
+    if callers.call is None or not callers.has_made(callers.call):
+        return None
+    attempts = [
+        (frame, block)
+        for frame in user_frames(callers.stack)
+        for block in history.sources.blocks(frame)
+        if block.is_retried
+    ]
+
+    def repeats_the_call(catcher: Frame) -> bool:
+        return any(
+            catcher._replace(line=frame.line) == frame and frame.line <= catcher.line <= block.last
+            for frame, block in attempts
+        )
+
+    def caught(rank: int) -> list[Raised]:
+        own = (raised for raised in history.ranks[rank].caught if not frameworks.is_symptom(raised))
+        return [raised for raised in own if raised.stack and repeats_the_call(raised.stack[0])]
+
+    usual = len(caught(others.rank))
+    if len(more := caught(callers.rank)) <= usual:
+        return None
+    alike = tuple(rank for rank in callers.ranks if len(caught(rank)) > usual)
+    return Blame(Cause.HIDDEN_EXCEPTION, alike, callers, others, more[usual], is_a_retry=True)
 
 
 def tries_around(callers: RankSet) -> list[Frame]:

@@ -17,6 +17,7 @@ class ArmedFault:
     effect: Effect
     is_due: bool = False  # the rank has reached its point
     times_triggered: int = 0
+    repeated: dict[int, object] = field(default_factory=dict)  # the index of a sample, by its dataset's id
 
 
 @dataclass
@@ -24,6 +25,7 @@ class ArmedFaults:
     faults: list[ArmedFault]
     pid: int = field(default_factory=os.getpid)  # a forked child inherits these, but is not the rank
     counts: Counter[str] = field(default_factory=Counter)  # of the points that it has passed
+    polled: object = None  # the path of the latest point, if that was a lookup
     raised: list[BaseException] = field(default_factory=list)  # injected, and not yet seen to be caught
     # Kept, as dropping the Work of a send or recv would cancel it.
     unawaited: list[object] = field(default_factory=list)

@@ -54,11 +54,11 @@ def is_due() -> bool:
     return bool(getattr(_saving, "due", None))
 
 
-def fail(target: object) -> None:
+def fail(target: Any) -> None:
     """Trigger the fault that is due, once half of this file has been written."""
     armed = _saving.due.pop(0)
-    points.trigger(armed)
-    name = os.fspath(target) if isinstance(target, os.PathLike) else getattr(target, "name", target)
+    name = _name_of(target)
+    points.trigger(armed, name)
     raise points.tracked(points.effect_of(armed, OnCheckpoint).fail(name))
 
 
@@ -69,6 +69,12 @@ def _cut_short(target: Any) -> None:
         target.flush()
         os.ftruncate(target.fileno(), os.fstat(target.fileno()).st_size // 2)
     fail(target)
+
+
+def _name_of(target: Any) -> str:
+    name = target if isinstance(target, _PATHS) else getattr(target, "name", None)
+    # A file that was opened from a descriptor has only its number for a name.
+    return os.fsdecode(name) if isinstance(name, _PATHS) else os.readlink(f"/proc/self/fd/{target.fileno()}")
 
 
 def _is_on_disk(file: Any) -> bool:

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from hangproof.faults.kinds import KINDS
 from hangproof.faults.parts import FOR_GOOD, Effect, OnProcess, OnValue, Options, Raises, ShiftsClock
 from hangproof.ledger import records
 from hangproof.model.faults import Fault, base_of, parse_all
+from hangproof.model.frames import before_copying
 from hangproof.rank.faults import clock
 from hangproof.rank.faults.armed import ArmedFault, ArmedFaults
 from hangproof.rank.patching import hide_from_dynamo
@@ -53,6 +54,7 @@ def reach(point: str) -> list[ArmedFault]:
     _note_swallowed(own)
     base = base_of(point)
     own.counts.update({base, point})
+    own.polled = None
     _record(records.POINT, point, count=own.counts[point])
     due = []
     for armed in own.faults:
@@ -71,18 +73,32 @@ def reach(point: str) -> list[ArmedFault]:
 
 
 def effect_of(armed: ArmedFault, expected: type[E]) -> E:
-    """The effect of a fault that `reach` returned. Each point's data has one type of effect that acts on it."""
+    """The effect of a fault that `reach` returned, where only one type of effect acts on the point's data."""
     assert isinstance(armed.effect, expected), f"{armed.fault.kind} does not act on this point"
     return armed.effect
 
 
-def trigger(armed: ArmedFault) -> None:
-    """Record the fault. This comes before it acts, as it may kill the rank."""
+def trigger(armed: ArmedFault, file: str = "") -> None:
+    """Record the fault, and the file that it acts on. This comes before it acts, as it may kill the rank."""
     armed.times_triggered += 1
     if armed.times_triggered == 1:
         pauses = isinstance(armed.effect, OnProcess) and armed.effect.pauses
         ends = armed.fault.options.seconds != FOR_GOOD
-        _record(records.FAULT, "", index=armed.number, count=int(pauses and ends))
+        label = file and before_copying(os.path.abspath(file))
+        _record(records.FAULT, label, index=armed.number, count=int(pauses and ends))
+
+
+def raise_error(armed: ArmedFault, make_error: Callable[[Options], BaseException], file: str = "") -> None:
+    """Trigger a fault that raises. It returns only if the user has named an error that cannot be made."""
+    __tracebackhide__ = True
+    try:
+        error = make_error(armed.fault.options)
+    except Exception as problem:
+        warn(f"cannot raise {armed.fault.options.error} ({problem})")
+        armed.is_due = False
+        return
+    trigger(armed, file)
+    raise tracked(error)
 
 
 def tracked(error: BaseException) -> BaseException:
@@ -94,7 +110,7 @@ def tracked(error: BaseException) -> BaseException:
 
 def with_changed_values(value: Any, due: Sequence[ArmedFault]) -> Any:
     """A model's output or a metric, after these faults have changed each of its floats. Its graph is kept."""
-    for armed in due:
+    for armed in (armed for armed in due if isinstance(armed.effect, OnValue)):
         floats: list[object] = []
         effect = effect_of(armed, OnValue)
         changed = tree_map(functools.partial(_changed, effect, armed.fault.options, floats), value)
@@ -132,14 +148,8 @@ def _act(armed: ArmedFault) -> None:
     __tracebackhide__ = True
     effect, options = armed.effect, armed.fault.options
     if isinstance(effect, Raises):
-        try:
-            error = effect.make_error(options)
-        except Exception as problem:
-            warn(f"cannot raise {options.error} ({problem})")
-            armed.is_due = False
-            return
-        trigger(armed)
-        raise tracked(error)
+        raise_error(armed, effect.make_error)
+        return
     trigger(armed)
     try:
         if isinstance(effect, ShiftsClock):

@@ -14,9 +14,9 @@ from types import ModuleType
 from typing import Any
 
 from hangproof.rank.patching import when_imported, wrap
+from hangproof.rank.rebinding import wrap_everywhere
 from hangproof.rank.sandbox import layout
 from hangproof.rank.sandbox.overlay import Overlay
-from hangproof.rank.sandbox.rebinding import wrap_everywhere
 from hangproof.rank.state import state
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

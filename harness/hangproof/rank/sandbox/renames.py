@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from hangproof.rank.sandbox.rebinding import wrap_everywhere
+from hangproof.rank.rebinding import wrap_everywhere
 
 
 def install() -> None:

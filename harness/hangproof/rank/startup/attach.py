@@ -204,10 +204,12 @@ def _inject_faults() -> None:
 
     if os.environ.get(faults.VARIABLE) and state.identity:
         from hangproof.frameworks import FRAMEWORKS
-        from hangproof.rank.faults import collectives, points
+        from hangproof.rank.faults import collectives, files, points
 
         state.install_once(collectives.install, *(each.install_fault_points for each in FRAMEWORKS))
         points.arm(state.identity[0], os.environ[faults.VARIABLE])
+        if files.are_needed():
+            state.install_once(files.install)
 
 
 def _check_versions() -> None:

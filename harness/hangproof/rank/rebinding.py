@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from hangproof.rank.patching import wrap_builtin
+from hangproof.rank.patching import WrappedBuiltin, wrap_builtin
 
 _KEEP_THE_ORIGINALS = ("posix", "_io")  # for our own use, and that of the import system
 
 
-def wrap_everywhere(module: ModuleType, arounds: Mapping[str, Callable[..., Any]]) -> None:
-    """As `wrap_builtin`, for each name."""
+def wrap_everywhere(
+    module: ModuleType, arounds: Mapping[str, Callable[..., Any]], among: Iterable[str] = ()
+) -> None:
+    """As `wrap_builtin`, for each name. `among` names the only modules to search, which is much quicker."""
     wrappers = {}
     for name, around in arounds.items():
         original = getattr(module, name)
@@ -25,11 +27,11 @@ def wrap_everywhere(module: ModuleType, arounds: Mapping[str, Callable[..., Any]
     # `tarfile` keeps its own `open`, for one, and before Python 3.11 pathlib keeps all of them in a class.
     owners: list[Any] = [
         each
-        for name, each in list(sys.modules.items())
-        if type(each) is ModuleType and name not in _KEEP_THE_ORIGINALS
+        for name in list(among or sys.modules)
+        if type(each := sys.modules.get(name)) is ModuleType and name not in _KEEP_THE_ORIGINALS
     ]
     owners += filter(None, [getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)])
     for owner in owners:
         for name, value in list(vars(owner).items()):
-            if type(value) is BuiltinFunctionType and value in wrappers:
+            if type(value) in (BuiltinFunctionType, WrappedBuiltin) and value in wrappers:
                 setattr(owner, name, wrappers[value])
