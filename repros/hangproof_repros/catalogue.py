@@ -180,6 +180,8 @@ SCENARIOS = (
     ),
     Scenario("unused_parameters", "skipped-collective", _rank_one),
     _compared("drift_past_ddp", "parameter-drift"),
+    # Data
+    Scenario("class_missing_from_shard", "skipped-collective", _rank_one),
     # Groups, messages, sharding and threads
     Scenario("groups_in_opposite_order", "different-collectives", _rank_zero_or_both),
     Scenario("send_before_recv", "unmatched-message", range),

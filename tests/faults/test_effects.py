@@ -153,6 +153,8 @@ def test_a_checkpoint_is_cut_short(run_job, kind, how, save):
     assert (verdict.outcome, verdict.culprit_ranks, how in verdict.summary) == ("crash", [0], True)
     assert Path("1.pt").stat().st_size == Path("0.pt").stat().st_size // 2
     assert not zipfile.is_zipfile("1.pt")
+    assert "The file was 1.pt." in verdict.report
+    assert verdict.faults[0]["at"][0]["path"] == str(Path("1.pt").resolve())
 
 
 def test_a_distributed_checkpoint_is_one_point(run_job):

@@ -99,14 +99,68 @@ def test_a_finding_is_remembered_and_a_seed_repeats_its_trials(tmp_path):
 @pytest.mark.slow
 def test_with_no_finding_it_says_what_was_covered_and_sets_common_failures_apart(tmp_path):
     write_job(tmp_path, SKIPS_NAN)
-    status, said = hunt_for(20, "--seed", "1", "--out", "out", "job.py", "--fixed")
+    status, said = hunt_for(17, "--seed", "1", "--out", "out", "job.py", "--fixed")
     report = report_in("out")
     hunt = report["hunt"]
-    assert (status, report["outcome"], report["faults"], hunt["not_covered"]) == (0, "pass", [], []), said
-    assert hunt["trials"] >= 20
+    assert (status, report["outcome"], report["faults"]) == (0, "pass", []), said
+    assert hunt["trials"] == 17
+    assert "raise at backward (job.py:16)" in hunt["not_covered"]
     assert "nan at forward (job.py:13)" in hunt["covered"]
     assert [finding["cause"] for finding in hunt["apart"]] == ["uneven-steps"]
     assert "Not covered: disk-full, as the job has no checkpoint write." in said
+    assert "uniform-batch at batch (job.py:12)" in hunt["never_fired"]  # a batch has one sample
+    assert [(guard["line"], guard["always"]) for guard in hunt["never_turned"]] == [(14, False)]
+    assert "job.py:14   always false   if step >= 2" in said
+
+
+@pytest.mark.exhaustive
+def test_a_whole_first_round_is_a_plain_pass(tmp_path):
+    write_job(tmp_path, SKIPS_NAN)
+    status, said = hunt_for(46, "--out", "out", "job.py", "--fixed")
+    assert (status, report_in("out")["hunt"]["not_covered"]) == (0, [])
+    assert "PASS: no hang was found" in said
+
+
+def test_a_budget_that_ends_in_the_first_round_is_in_the_headline(tmp_path):
+    verdict = hangproof.hunt(write_job(tmp_path, SKIPS_NAN), budget=0.001)
+    assert verdict.report.startswith("PASS (incomplete): the budget ended before the first round did")
+    assert verdict.summary.endswith("1 branch that guards a collective never went the other way")
+
+
+LATENT = {
+    "uniform-batch:rank=1,batch=1": """
+for labels in torch.utils.data.DataLoader(torch.arange(8) % 2, batch_size=4):
+    if labels.sum() > 0:
+        dist.all_reduce(x)
+dist.barrier()
+""",
+    "read-error:rank=1,read=1": """
+open(f"shard-{rank}", "w").close()
+for attempt in range(2):
+    try:
+        dist.all_reduce(x)
+        open(f"shard-{rank}").close()
+        break
+    except OSError:
+        pass
+dist.barrier()
+""",
+    "delay:rank=1,lookup=1": """
+if not os.path.exists("cache"):
+    time.sleep(1)
+    open("cache", "w").close()
+    dist.barrier()
+dist.all_reduce(x)
+""",
+}
+
+
+@pytest.mark.parametrize("fault", [pytest.param(fault, marks=pytest.mark.slow) for fault in LATENT])
+def test_a_hunt_starts_with_what_an_unturned_guard_depends_on(tmp_path, fault):
+    write_job(tmp_path, LATENT[fault])
+    status, said = hunt_for(3, "job.py")
+    assert status == 1, said
+    assert f"--fault {fault}" in said
 
 
 @pytest.mark.slow

@@ -77,6 +77,61 @@ for step in range(5):
     loss.backward()
 dist.barrier()
 """),
+    "a retry that repeats a reduction": ("hidden-exception", [1], """
+def read(step, attempt):
+    if (rank, step, attempt) == (1, 2, 0):
+        raise OSError("stale file handle")  # here
+for step in range(3):
+    for attempt in range(3):
+        try:
+            dist.all_reduce(x)
+            read(step, attempt)
+            break
+        except OSError:
+            pass
+dist.barrier()
+"""),
+    "a decorator that retries a whole step": ("hidden-exception", [0], """
+import logging
+def retried(function):
+    def wrapper(*args):
+        while True:
+            try:
+                return function(*args)
+            except TimeoutError:
+                logging.warning("again")
+    return wrapper
+failures = [0] * (rank == 0)
+@retried
+def upload(step):
+    dist.broadcast(x, src=0)
+    if step == 1 and failures:
+        raise TimeoutError(failures.pop())  # here
+for step in range(3):
+    upload(step)
+    dist.all_reduce(x)
+"""),
+    "a retry until a flag is set": ("hidden-exception", [1], """
+names = ["missing"] * rank + ["/dev/null"]
+done = False
+while not done:
+    try:
+        dist.barrier()
+        open(names.pop(0)).close()  # here
+        done = True
+    except FileNotFoundError:
+        print("retrying")
+dist.all_reduce(x)
+"""),
+    "a harmless exception in a loop that is too short": ("uneven-steps", [1], """
+for step in range(4 - rank):
+    try:
+        dist.all_reduce(x)  # here
+        assert rank
+    except AssertionError:
+        pass
+dist.barrier()
+"""),
     "every error printed, and status 0": ("hidden-exception", [1], """
 import traceback
 try:

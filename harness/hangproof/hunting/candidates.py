@@ -102,7 +102,7 @@ def sizes_of(target: Target) -> tuple[str, ...]:
     if hunted.changes != "order" or base_of(place.point) == "collective":
         return hunted.sizes
     # Late enough for the others to do all that they can without this rank. A power of two varies little by run.
-    seconds = max(2 ** math.ceil(math.log2(2 * place.lead + 0.1)), _SHORTEST_LATENESS)
+    seconds = 2 ** math.ceil(math.log2(max(2 * place.lead, _SHORTEST_LATENESS)))
     return (f"seconds={seconds:g}", *hunted.sizes)
 
 

@@ -107,7 +107,9 @@ def nothing_found_summary(effort: Effort, covered: Covered) -> str:
         left = f"{len(covered.untried)} of its {count_of(whole, 'fault')} untried"
         summary = f"the budget ended before the first round did, with {left}; {summary}"
     if covered.unturned:
-        summary += f"; {count_of(len(covered.unturned), 'guard')} of a collective never went the other way"
+        count = len(covered.unturned)
+        branches = "1 branch that guards" if count == 1 else f"{count} branches that guard"
+        summary += f"; {branches} a collective never went the other way"
     return summary
 
 

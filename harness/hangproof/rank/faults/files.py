@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 import shutil
 import sys
 import threading
@@ -28,6 +29,7 @@ _POINTS = ("read", "lookup")
 _LOOKUPS = ("stat", "access", "listdir", "scandir")  # `os.path`, pathlib and glob call these
 _KEEP_THEIR_OWN = ("__main__", "builtins", "bz2", "tarfile")  # references to those functions
 _NO_DATA = ("/proc/", "/sys/", "/etc/", "/usr/share/")
+_IMPORTS_OR_COMPILES = re.compile(r"\bimportlib\b|/torch/_")  # files that do so
 _DAMAGED_BYTES = 4096
 _LARGEST_DAMAGED = 256 << 20  # the copy is in memory
 _DAMAGE = bytes(byte if byte == ord("\n") else ord("?") for byte in range(256))
@@ -121,9 +123,7 @@ def _caller(frame: FrameType | None) -> str | None:
         if not library:
             return caller
         is_ours = library == "hangproof" and not caller
-        if (
-            is_ours or file.startswith("<frozen importlib") or "/torch/_" in file
-        ):  # the last are its compilers
+        if is_ours or _IMPORTS_OR_COMPILES.search(file):
             return None
         caller = caller or ("" if library == "python" else library)
         frame = frame.f_back
