@@ -198,4 +198,4 @@ def test_a_thousand_ranks_share_two_rows(tab, tmp_path):
     assert tab.texts("#waits .name") == ["ranks 0-699 and 701-1023", "rank 700"]
     assert tab.texts("#output summary b")[0] == "rank 700"
     assert len(tab.texts("#output pre")) == 1024
-    assert tab.browser.execute_script("return document.body.scrollHeight") < 2500
+    assert tab.browser.execute_script("return document.body.scrollHeight") < 2800

@@ -54,7 +54,7 @@ def lost_node(history: History) -> Finding | None:
     )
     if not waiting and not is_disconnected:
         return None
-    evidence = causes.NodeLost(lost, is_disconnected, stalls.waiters_in(waiting) if waiting else None)
+    evidence = causes.NodeLost(lost, is_disconnected, stalls.waiters_for(history, waiting, lost))
     return Finding(Outcome.CRASH, evidence, certain=False, culprits=tuple(lost))
 
 

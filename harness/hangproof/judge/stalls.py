@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from hangproof import frameworks
@@ -67,7 +67,7 @@ def _awaited_ranks(history: History) -> tuple[Waiters | None, tuple[int, ...], t
     late = {peer for ranks in missing.values() for peer in ranks} - waiting.keys()
     logs = sorted(history.ranks.values(), key=lambda log: log.rank not in late)
     lines = [line for log in logs if not log.gone for line in current_lines(log)]
-    waiters = waiters_in(waiting) if waiting else None
+    waiters = waiters_for(history, waiting, late)
     return waiters, tuple(sorted(late)), places_of(lines or lines_outside_ranks(history))
 
 
@@ -75,7 +75,7 @@ def held_up_by(history: History, ranks: list[int], pending: Mapping[int, Call], 
     """These ranks are stuck outside any collective, and the other pending calls wait for them."""
     logs = [history.ranks[rank] for rank in ranks]
     waiting = {rank: call for rank, call in pending.items() if rank not in ranks}
-    waiters = waiters_in(waiting) if waiting else None
+    waiters = waiters_for(history, waiting, ranks)
 
     other_threads = (entry.stack for rank in waiting for entry in history.ranks[rank].stacks[1:])
     usual = {(frame.file, frame.function) for frame in map(innermost_user_frame, other_threads) if frame}
@@ -114,6 +114,17 @@ def rendezvous(history: History, pending: Mapping[int, Call], ending: Ending) ->
 
 def waiters_in(calls: Mapping[int, Call]) -> Waiters:
     return Waiters(tuple(calls), next(iter(calls.values())))
+
+
+def waiters_for(history: History, calls: Mapping[int, Call], late: Collection[int]) -> Waiters | None:
+    """Tell the ranks that wait for the late ones from those further down a chain."""
+    missing = {rank: wait_graph.missing_ranks(history, call) for rank, call in calls.items()}
+    direct = {
+        rank: call for rank, call in calls.items() if not missing[rank] or not missing[rank].isdisjoint(late)
+    }
+    if not direct:
+        return waiters_in(calls) if calls else None
+    return waiters_in(direct)._replace(behind=tuple(rank for rank in calls if rank not in direct))
 
 
 def _held_up_by_exception(

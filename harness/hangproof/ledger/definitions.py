@@ -36,7 +36,11 @@ def _value(entry: dict[str, Any]) -> tuple[str, Any]:
         )
     if kind == "exception":
         stack, origin = decode_stack(entry["stack"]), decode_stack(entry["origin"])
-        return kind, Raised(_text(entry["type"]), _text(entry["message"]), stack, origin)
+        earlier = tuple(
+            Raised(_text(name), _text(message), decode_stack(frames))
+            for name, message, frames in entry.get("earlier", ())
+        )
+        return kind, Raised(_text(entry["type"]), _text(entry["message"]), stack, origin, earlier=earlier)
     if kind == "operation":
         name, members, incarnation, backend, *is_on_device = entry["group"]
         group = Group(str(name), tuple(map(int, members)), int(incarnation), str(backend), any(is_on_device))

@@ -128,6 +128,7 @@ class Reader:
     def frames(self) -> set[Frame]:
         """Every frame that the ledger has named so far."""
         found: list[CallSite | Raised] = [*self._sites.values(), *self._exceptions.values()]
+        found += (earlier for raised in self._exceptions.values() for earlier in raised.earlier)
         return {frame for value in found for frame in value.stack + value.origin}
 
     def _is_defined(self, record: Record) -> bool:
@@ -141,6 +142,7 @@ class Reader:
             self._operations[number] = value
         elif kind == "exception":
             self._exceptions[number] = value
+            self.new_files.update(frame.file for earlier in value.earlier for frame in earlier.stack)
             self.new_files.update(frame.file for frame in value.stack + value.origin)
         elif kind == "way":
             self.first_turns[number] = turn = paths.decode_way(value)

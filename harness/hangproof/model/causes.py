@@ -91,6 +91,7 @@ class Waiters(NamedTuple):
 
     ranks: Ranks
     call: Call
+    behind: Ranks = ()  # further ranks that wait, but only for other waiting ranks
 
 
 @dataclass(frozen=True)

@@ -239,6 +239,7 @@ class RankLog:
     modules: dict[int, list[Call]] = field(default_factory=dict)
     started_at_step: int | None = None  # where its latest Trainer began, by that one's own count
     path: Path = field(default_factory=Path)
+    output_file: str = ""  # where a watched rank keeps the end of its output
     training: Training = field(default_factory=Training)
     early_calls: list[Call] = field(
         default_factory=list

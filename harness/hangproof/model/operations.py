@@ -65,6 +65,7 @@ class Raised(NamedTuple):
     stack: Stack
     origin: Stack = ()  # the user's code that a framework objected to, where that is not on the stack
     time: float = 0.0
+    earlier: tuple[Raised, ...] = ()  # those that it was raised from or while handling, the first one first
 
 
 MODULE_FORWARD = Operation("forward", Group("", (), 0, ""), "", 0, "", UNKNOWN)

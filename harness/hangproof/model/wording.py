@@ -13,19 +13,26 @@ def name_ranks(ranks: Iterable[int], most: int | None = None) -> str:
     ordered = sorted(set(ranks))
     if len(ordered) == 1:
         return f"rank {ordered[0]}"
-    runs: list[list[int]] = []
-    for rank in ordered:
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    spans = [span for run in runs for span in ([run] if len(run) > 2 else [[rank] for rank in run])]
+    spans = [
+        span for run in runs_in(ordered) for span in ([run] if len(run) > 2 else [[rank] for rank in run])
+    ]
     parts = [f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans]
     most = most or (_FEW_RANKS if len(ordered) <= _FEW_RANKS else 5)
     if len(parts) > most:
         shown = min(most - 1, 4)
         parts[shown:] = [f"{sum(map(len, spans[shown:]))} more"]
     return f"ranks {join_words(parts)}" if parts else "no rank"
+
+
+def runs_in(ordered: Iterable[int]) -> list[list[int]]:
+    """The stretches of consecutive numbers."""
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return runs
 
 
 def name_missing(nodes: Mapping[int, int | None]) -> str:

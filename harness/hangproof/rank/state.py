@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hangproof.ledger.output import OutputWriter
     from hangproof.rank.faults.armed import ArmedFaults
     from hangproof.rank.paths.probes import PathRecorder
     from hangproof.rank.record.native import CallCache
@@ -45,6 +46,7 @@ class ProcessState:
         # Under `hangproof watch`.
         self.watch_folder = ""  # for the ledgers
         self.is_monitored = False  # by HANGPROOF_MONITOR. `watch_folder` is then a link, while ranks run
+        self.output: OutputWriter | None = None  # a forked child goes on writing to it
         self.has_reaped_a_rank = False
         self.join_stage = (0, "")  # with the pid, as a forked child starts again
         self.failure_seen_by = 0  # the pid of a launcher that has reaped a failed rank. It may fork new ones

@@ -106,13 +106,15 @@ def describe_note(note: attached.Note) -> str:
 
 
 def evidence(found: attached.Found, cwd: str) -> list[Line]:
-    """A row for each set of ranks, with its way through the user's frames."""
+    """A row for each set of ranks, unless the headline says it all."""
     if len(found.sets) < 2 and not isinstance(found, attached.Working):
         return []
-    rows = [
-        [name_ranks(ranks), _name_state(state), _chain(state)] for ranks, state in found.sets[:_MOST_ROWS]
-    ]
-    return list(map(indented, align(rows)))
+    return list(map(indented, align([[name_ranks(ranks), *cells] for ranks, cells in chains(found)])))
+
+
+def chains(found: attached.Found) -> list[tuple[tuple[int, ...], tuple[str, ...]]]:
+    """Each set of ranks, with what it is doing and its way there through the user's frames."""
+    return [(tuple(ranks), (_name_state(state), _chain(state))) for ranks, state in found.sets[:_MOST_ROWS]]
 
 
 def _apart(doing: str, sets: Sequence[Alike], condition: int | None) -> Words:

@@ -281,7 +281,15 @@ def _rendezvous(found: causes.RendezvousStalled) -> str:
 
 
 def _meanwhile(waiters: Waiters | None) -> str:
-    return f", while {name_ranks(waiters.ranks)} waited in {name_call(waiters.call)}" if waiters else ""
+    if waiters is None:
+        return ""
+    return f", while {name_ranks(waiters.ranks)} waited in {name_call(waiters.call)}{_behind(waiters)}"
+
+
+def _behind(waiters: Waiters | None) -> str:
+    if not waiters or not waiters.behind:
+        return ""
+    return f", with {name_ranks(waiters.behind)} waiting behind {'them' if waiters.ranks[1:] else 'it'}"
 
 
 def _ranks_or_command(ranks: tuple[int, ...] | None) -> str:

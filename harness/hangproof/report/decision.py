@@ -14,7 +14,6 @@ from hangproof.model.frames import Frame, user_frames
 from hangproof.model.history import Call
 from hangproof.model.paths import Value
 from hangproof.model.wording import join_words, name_ranks
-from hangproof.report.document import align
 
 _WAYS = {
     "branch": ("false", "true"),
@@ -52,14 +51,14 @@ def name_values(decision: Decision) -> list[str]:
     return sentences
 
 
-def chains(found: Diverged) -> list[str]:
-    """Each side's way through the user's frames to its call, the culprits' first."""
+def chains(found: Diverged) -> list[tuple[tuple[int, ...], tuple[str, ...]]]:
+    """Each side's ranks, with their call and their way to it through the user's frames. The culprits come first."""
     rows: dict[tuple[str, ...], tuple[int, ...]] = {}
     sides = [(found.callers, found.call, found.other_call), (found.others, found.other_call, found.call)]
     for ranks, call, other in sorted(sides, key=lambda side: side[0] != found.culprits):
         cells = (call.op, _chain(call, other)) if call else ("no call",)
         rows[cells] = rows.get(cells, ()) + ranks
-    return align([[name_ranks(ranks), *cells] for cells, ranks in rows.items()])
+    return [(ranks, cells) for cells, ranks in rows.items()]
 
 
 def as_json(decision: Decision) -> dict[str, Any]:

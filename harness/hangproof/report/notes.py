@@ -27,7 +27,7 @@ def describe(note: notes.Note) -> str:
                 f"without hangproof, {name_ranks(ranks)} would probably have hung at teardown: a DDP model was "
                 "freed after destroy_process_group(), while gloo was still at work. Delete the model first"
             )
-        case notes.LastWait((ranks, call), missing):
+        case notes.LastWait((ranks, call, _), missing):
             waiting = f"{name_ranks(ranks)} {'were' if ranks[1:] else 'was'} waiting"
             return f"where the record ends, {waiting} in {name_call(call)} for {name_ranks(missing)}"
         case notes.OtherAttempt(number, total, outcome, evidence):

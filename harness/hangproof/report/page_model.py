@@ -52,7 +52,8 @@ class PageModel:
         for log in self.ranks.values():
             sites = {id(call.site): call.site for call in log.calls}.values()
             stacks = [site.stack + site.origin for site in sites] + [entry.stack for entry in log.stacks]
-            for stack in [*stacks, log.failure.stack if log.failure else ()]:
+            stacks += [each.stack for each in (log.failure, *log.failure.earlier)] if log.failure else []
+            for stack in stacks:
                 frames.update(user_frames(stack))
         for frame in frames:
             self.sources.text(frame.file, frame.line)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from hangproof import frameworks
@@ -64,6 +65,19 @@ def name_call(call: Call) -> str:
     hidden = frameworks.hidden_call(call.site.stack)
     about = ", ".join(filter(None, [hidden and hidden.name, call.site.label and repr(call.site.label)]))
     return f"{call.op} ({about})" if about and call.op not in FORMING_OPS else call.op
+
+
+def differing_arguments(call: Call, paired: Iterable[Call]) -> str:
+    """`[10 float32]`: those in which the calls of the same operation differ."""
+    rivals = [other for other in paired if other.op == call.op]
+    arguments: list[Callable[[Call], object]] = [
+        lambda c: "" if c.count == UNKNOWN or c.op in FORMING_OPS else c.own_count,
+        lambda c: c.operation.dtype,
+        lambda c: c.operation.reduce_op,
+        lambda c: f"root {c.operation.peer}",
+    ]
+    differing = [str(argument(call)) for argument in arguments if len(set(map(argument, rivals))) > 1]
+    return f"[{' '.join(differing)}]" if any(differing) else ""
 
 
 def name_exception(raised: Raised) -> str:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from hangproof.model.history import Call, History, Position
-from hangproof.model.operations import FORMING_OPS, UNKNOWN
 from hangproof.model.wording import name_ranks
 from hangproof.report.document import Row, Table
-from hangproof.report.phrases import place_of
+from hangproof.report.phrases import differing_arguments, place_of
 
 _ROWS_AFTER = 3
 _MAX_COLUMNS = 4
@@ -53,7 +50,7 @@ def _cell(history: History, rank: int, position: Position, variants: list[Call])
     if log.absent:
         return "(no record)"
     if call is not None:
-        op = call.op + _differing_arguments(call, [other for other in variants if other.op == call.op])
+        op = call.op + differing_arguments(call, variants)
         return " ".join(filter(None, [op, _locate(call), "(waiting)" if call in waited else ""]))
     if history.next_seq.get(position.group, {}).get(rank, 0) != position.seq:
         return ""
@@ -66,14 +63,3 @@ def _cell(history: History, rank: int, position: Position, variants: list[Call])
 def _locate(call: Call) -> str:
     place = place_of(call.site.stack)
     return f"{place} {call.site.label!r}" if call.site.label else place
-
-
-def _differing_arguments(call: Call, rivals: list[Call]) -> str:
-    arguments: list[Callable[[Call], object]] = [
-        lambda c: "" if c.count == UNKNOWN or c.op in FORMING_OPS else c.own_count,
-        lambda c: c.operation.dtype,
-        lambda c: c.operation.reduce_op,
-        lambda c: f"root {c.operation.peer}",
-    ]
-    differing = [str(argument(call)) for argument in arguments if len(set(map(argument, rivals))) > 1]
-    return f"[{' '.join(differing)}]" if any(differing) else ""

@@ -10,9 +10,10 @@ from hangproof.model.frames import Frame
 from hangproof.model.history import History
 from hangproof.model.operations import Raised
 from hangproof.model.verdict import Outcome
+from hangproof.model.wording import name_ranks
 from hangproof.report import attached, decision, logs, notes, stacks
 from hangproof.report.causes import words_of
-from hangproof.report.document import Document, Line, headline, indented, joined
+from hangproof.report.document import Document, Line, align, headline, indented, joined
 from hangproof.report.escaping import printable
 from hangproof.report.phrases import label, name_frame, name_injection, shortened
 from hangproof.report.table import divergence_table
@@ -102,7 +103,9 @@ def _chains(finding: Finding) -> list[Line]:
     found = finding.evidence
     if not isinstance(found, Diverged) or finding.raised or not found.call.site.stack:
         return []
-    return list(map(indented, decision.chains(found)))
+    return list(
+        map(indented, align([[name_ranks(ranks), *cells] for ranks, cells in decision.chains(found)]))
+    )
 
 
 def _excerpt(
@@ -120,5 +123,9 @@ def _excerpt(
 
 
 def _traceback(history: History, raised: Raised, cwd: str) -> list[str]:
-    message = f"{raised.type}: {raised.message}".removesuffix(": ").splitlines()
-    return ["Traceback:", *stacks.frame_lines(history, raised.stack, cwd), *message[:_MAX_MESSAGE_LINES]]
+    lines: list[str] = []
+    for each in (*raised.earlier, raised):
+        message = f"{each.type}: {each.message}".removesuffix(": ").splitlines()
+        lines.append("That led to:" if lines else "Traceback:")
+        lines += [*stacks.frame_lines(history, each.stack, cwd), *message[:_MAX_MESSAGE_LINES]]
+    return lines

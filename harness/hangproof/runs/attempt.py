@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 
+from hangproof.ledger import output
 from hangproof.ledger.reader import Reader
 from hangproof.model.history import History, RankLog
 from hangproof.model.packed_history import OutOfOrder, PackedCalls, PackedHistory
@@ -84,9 +85,10 @@ class Attempt:
         self._sources.read_files(frame.file for stack, _ in status.stacks for frame in stack)
 
     def read_paths(self) -> None:
-        """Only a verdict needs them."""
+        """Read the ranks' paths, and say where their output is. Only a verdict needs those."""
         for rank, reader in self.readers.items():
             self.history.ranks[rank].path = reader.read_path()
+            self.history.ranks[rank].output_file = reader.stem + output.SUFFIX
 
     def mark_lost(self, folders: Container[str]) -> None:
         """Say which nodes have gone silent, by their folders."""

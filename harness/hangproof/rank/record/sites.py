@@ -15,6 +15,7 @@ from hangproof.model.ownership import STARTERS
 
 _MAX_MESSAGE = 2000
 _MOST_MESSAGES = 200  # of one type, from one place
+_MOST_EARLIER, _LONGEST_CHAIN = 3, 100  # exceptions that led to the one that ends a rank
 _LONG_WALK = 16  # entries of a key, two for each frame
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR  # their callers change
 
@@ -91,11 +92,10 @@ class Sites:
         stack = _unwound(error.__traceback__)
         blamed, raised_at, origin = self._blamed
         origin = origin if (blamed, raised_at) == (id(error), stack[-1:]) else 0
-        try:
-            message = str(error)[:_MAX_MESSAGE]
-        except Exception:
-            message = ""
-        return self._define_exception(name, message, stack, origin, is_final)
+        if is_final and (earlier := _earlier(error)):
+            facts = {"type": name, "message": _message(error), "stack": stack, "origin": self._stacks[origin]}
+            return self._writer.define("exception", **facts, earlier=earlier)
+        return self._define_exception(name, _message(error), stack, origin, is_final)
 
     def of_exit(self, frame: FrameType, code: object) -> int:
         """The SystemExit that this frame is about to raise."""
@@ -124,6 +124,27 @@ class Sites:
             site = self._writer.define("site", stack=stack, label=label, origin=self._stacks[origin])
             self._sites[stack, label, origin], self._stacks[site] = site, stack
         return site
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)[:_MAX_MESSAGE]
+    except Exception:
+        return ""
+
+
+def _earlier(error: BaseException) -> list[tuple[str, str, Stack]]:
+    """Those that Python's traceback shows above it. Of a long chain, the first ones and the latest."""
+    chain = [error]
+    while len(chain) < _LONGEST_CHAIN:
+        last = chain[-1]
+        before = last.__cause__ if last.__suppress_context__ else last.__context__
+        if before is None or any(before is each for each in chain):
+            break
+        chain.append(before)
+    earlier = chain[:0:-1]
+    del earlier[_MOST_EARLIER - 1 : -1]
+    return [(type(each).__name__, _message(each), _unwound(each.__traceback__)) for each in earlier]
 
 
 def stack_at(frame: FrameType) -> Stack:

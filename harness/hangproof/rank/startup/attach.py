@@ -102,7 +102,7 @@ def resume_ledger(handover: str) -> None:
 
 
 def _patch_for_ledger() -> None:
-    from hangproof.rank.record import exceptions, tasks
+    from hangproof.rank.record import exceptions, output, tasks
     from hangproof.rank.startup import reexec
 
     if state.stacks_fd is not None:
@@ -114,6 +114,7 @@ def _patch_for_ledger() -> None:
         state.install_once(exceptions.install, reexec.install)
         if state.watch_folder:
             state.install_once(tasks.install)
+            output.keep(state.recorder.writer.stem)
         _note_missing_patches()
         if os.environ.get(COMPARE):
             state.recorder.models.is_compared = True

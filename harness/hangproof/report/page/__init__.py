@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs no network. Only a call's details need JavaScript."""
+"""The report as one HTML file that needs no network. Only a call's details and the search need JavaScript."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from pathlib import Path
 
 from hangproof.model.causes import InLog
 from hangproof.model.verdict import Verdict
-from hangproof.report.page import answer, log_lines, outputs, waits
+from hangproof.report.page import answer, evidence, log_lines, lookup, outputs, waits
 from hangproof.report.page.markup import Element, clip, facts, section, serialise, tag, verbatim
+from hangproof.report.page.rank_sets import Sentences
 from hangproof.report.page.stacks import Stacks
 from hangproof.report.page.timeline import Timeline
 from hangproof.report.page_model import PageModel
@@ -21,6 +22,7 @@ from hangproof.runs.metadata import RunMetadata
 
 _LONGEST_COMMAND = 20_000
 _MOST_FACTS = 40
+_ASSETS = ("page.css", "page.js", "lookup.js")
 
 
 def render(model: PageModel, verdict: Verdict, described: RunMetadata, nodes: Sequence[RunFolder]) -> str:
@@ -28,19 +30,22 @@ def render(model: PageModel, verdict: Verdict, described: RunMetadata, nodes: Se
     outside = [site.file for site in verdict.sites[:1] if shortened(site.file, described.cwd) == site.file]
     stacks = Stacks(model, os.path.dirname(outside[0]) if outside else described.cwd)
     pictures = [part for part in (waits.render(model), stacks.merged()) if part is not None]
-    evidence = model.finding.evidence
+    found, sentences = model.finding.evidence, Sentences(model.finding)
     # A log has no calls for a timeline, and is itself the output.
-    in_log = evidence.found if isinstance(evidence, InLog) else None
+    in_log = found.found if isinstance(found, InLog) else None
     main = tag(
         f"main.{verdict.outcome}",
-        answer.header(verdict, described.test),
-        answer.render(model, stacks, described.cwd),
+        answer.header(verdict, described.test, sentences),
+        answer.render(model, stacks, described.cwd, sentences),
+        evidence.render(model.finding),
         log_lines.render(in_log) if in_log else Timeline(model, stacks).render(),
+        lookup.render(model, stacks),
         tag("div.pair", pictures) if pictures else None,
         None if in_log else outputs.render(model, nodes),
         _setting(described),
     )
-    style, script = ((Path(__file__).parent / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    style, *scripts = ((Path(__file__).parent / name).read_text("utf-8") for name in _ASSETS)
+    script = "".join(scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; img-src data:"
     title = tag("title", clip(f"{verdict.outcome.upper()}: {verdict.summary}", 200))

@@ -6,12 +6,14 @@ import textwrap
 from collections.abc import Iterator
 
 from hangproof.model.findings import Place
+from hangproof.model.operations import Raised
 from hangproof.model.verdict import Verdict
 from hangproof.model.wording import count_of, name_ranks
 from hangproof.report import decision
 from hangproof.report.causes import words_of
 from hangproof.report.notes import describe
 from hangproof.report.page.markup import Child, Element, clip, tag
+from hangproof.report.page.rank_sets import Sentences
 from hangproof.report.page.stacks import Stacks
 from hangproof.report.page_model import LINES_AFTER, LINES_BEFORE, PageModel
 from hangproof.report.phrases import certainty, name_injection, shortened
@@ -19,7 +21,7 @@ from hangproof.report.phrases import certainty, name_injection, shortened
 _MOST_NOTES = 40
 
 
-def header(verdict: Verdict, test: str) -> Element:
+def header(verdict: Verdict, test: str, sentences: Sentences) -> Element:
     about = [
         count_of(verdict.world_size, "rank"),
         verdict.backend,
@@ -34,46 +36,67 @@ def header(verdict: Verdict, test: str) -> Element:
             tag("code", str(verdict.cause)) if verdict.cause else None,
             tag("span.quiet", " · ".join(filter(None, about))),
         ),
-        tag("h1", _sentence(verdict.summary)),
+        tag("h1", sentences.of(_sentence(verdict.summary))),
         tag("p.quiet", "In ", tag("code", test)) if test else None,
     )
 
 
-def render(model: PageModel, stacks: Stacks, cwd: str) -> Element | None:
+def render(model: PageModel, stacks: Stacks, cwd: str, sentences: Sentences) -> Element | None:
     finding = model.finding
     _, fix, explanation = words_of(finding)
     evidence: list[Element] = [_excerpt(model, place, cwd) for place in finding.places[:1]]
     if found := finding.decision:
-        sentences = [
+        said = [
             f"{_sentence(decision.name_ways(found))}.",
             *decision.name_values(found),
             decision.caveat(found),
         ]
         words = tag(
-            "div.card", tag("h3", "Where the ranks parted"), (tag("p", each) for each in sentences if each)
+            "div.card",
+            tag("h3", "Where the ranks parted"),
+            (tag("p", sentences.of(each)) for each in said if each),
         )
         is_shown = any(place.frame == found.frame for place in finding.places[:1])
         evidence += [words] if is_shown else [_excerpt(model, Place(-1, found.frame), cwd), words]
     if raised := finding.raised:
-        message = f"{raised.type}: {raised.message}".removesuffix(": ")
-        evidence.append(tag("div.card.raised", tag("pre", message), stacks.of(raised.stack)))
+        evidence.append(tag("div.card.raised", _exceptions(raised, stacks)))
     notes = [name_injection(injection, stacks.cwd) for injection in finding.injections]
     notes += [f"{_sentence(describe(note))}." for note in finding.notes]
     culprits = "Culprits" if finding.culprits[1:] else "Culprit"
     advice: list[Element] = [
         tag(f"div.{style}", tag("h2", title), content)
         for style, title, content, given in (
-            ("fix", "Fix", tag("p", _sentence(fix)), fix),
-            ("why", "Why", tag("p", explanation), explanation),
-            ("why", culprits, tag("p", _sentence(name_ranks(finding.culprits))), finding.culprits),
+            ("fix", "Fix", tag("p", sentences.of(_sentence(fix))), fix),
+            ("why", "Why", tag("p", sentences.of(explanation)), explanation),
+            (
+                "why",
+                culprits,
+                tag("p", sentences.of(_sentence(name_ranks(finding.culprits)))),
+                finding.culprits,
+            ),
             ("why", "See also", _see_also(model, stacks.cwd), finding.places[1:]),
         )
         if given
     ]
     columns = [tag("div", parts) for parts in (evidence, advice) if parts]
     if notes:
-        columns.append(tag("ul.notes", (tag("li", note) for note in notes[:_MOST_NOTES]), aria_label="Notes"))
+        columns.append(
+            tag(
+                "ul.notes",
+                (tag("li", sentences.of(note)) for note in notes[:_MOST_NOTES]),
+                aria_label="Notes",
+            )
+        )
     return tag("section", columns, id="answer", aria_label="The answer") if columns else None
+
+
+def _exceptions(raised: Raised, stacks: Stacks) -> Iterator[Element]:
+    """In the order in which they were raised, as Python prints them."""
+    for number, each in enumerate((*raised.earlier, raised)):
+        if raised.earlier:
+            yield tag("h3", "That led to" if number else "The first error")
+        yield tag("pre", f"{each.type}: {each.message}".removesuffix(": "))
+        yield stacks.of(each.stack)
 
 
 def _excerpt(model: PageModel, place: Place, cwd: str) -> Element:

@@ -9,6 +9,13 @@ function element(name, ...children) {
   return made;
 }
 
+function setButton(text, ranks) {
+  const button = element("button", text);
+  button.className = "set";
+  button.dataset.ranks = ranks;
+  return button;
+}
+
 function select(button) {
   for (const other of calls) {
     other.tabIndex = other === button ? 0 : -1; // one stop for Tab, however long the timeline is
@@ -17,7 +24,9 @@ function select(button) {
   const stored = document.getElementById(`call-${button.dataset.call}`);
   const [title, facts] = stored ? JSON.parse(stored.content.textContent) : [button.innerText, []];
   const stack = stored && document.getElementById(`stack-${stored.dataset.stack}`);
-  const list = facts.map(([name, value]) => element("div", element("dt", name), element("dd", value)));
+  const list = facts.map(([name, value, ranks]) =>
+    element("div", element("dt", name), element("dd", ranks ? setButton(value, ranks) : value)),
+  );
   detail.replaceChildren(
     element("div", element("h3", title), element("dl", ...list)),
     element("div", stack ? stack.content.cloneNode(true) : "Its stack was left out, to keep the page small."),
@@ -26,7 +35,7 @@ function select(button) {
 
 function neighbour(button, key) {
   const cell = button.parentElement;
-  const row = [...cell.parentElement.querySelectorAll("button")];
+  const row = [...cell.parentElement.querySelectorAll("td > button")];
   const at = row.indexOf(button);
   if (key !== "ArrowUp" && key !== "ArrowDown") {
     return { ArrowLeft: row[at - 1], ArrowRight: row[at + 1], Home: row[0], End: row.at(-1) }[key];
@@ -34,7 +43,7 @@ function neighbour(button, key) {
   const next = key === "ArrowUp" ? "previousElementSibling" : "nextElementSibling";
   const distance = (other) => Math.abs(other.parentElement.cellIndex - cell.cellIndex);
   for (let line = cell.parentElement[next]; line; line = line[next]) {
-    const [nearest] = [...line.querySelectorAll("button")].sort((a, b) => distance(a) - distance(b));
+    const [nearest] = [...line.querySelectorAll("td > button")].sort((a, b) => distance(a) - distance(b));
     if (nearest) return nearest;
   }
   return undefined;
@@ -67,7 +76,10 @@ if (first) {
   scroller.style.scrollPaddingLeft = `${labels}px`;
   scroller.scrollLeft = fitting.findLast((edge) => edge <= wanted) ?? Math.min(...fitting, cell.offsetLeft - labels);
 }
+
+// A pane that starts open may have had its `toggle` before this script ran, and a hidden one cannot be scrolled.
+const toEnd = (within) => within.querySelectorAll("pre").forEach((pre) => (pre.scrollTop = pre.scrollHeight));
 for (const output of document.querySelectorAll("#output details")) {
-  const toEnd = () => output.querySelectorAll(":scope > pre").forEach((pre) => (pre.scrollTop = pre.scrollHeight));
-  output.addEventListener("toggle", toEnd);
+  output.addEventListener("toggle", () => output.open && toEnd(output));
+  if (output.open) toEnd(output);
 }

@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from hangproof.model.history import RankLog
-from hangproof.model.wording import name_ranks, name_signal
+from hangproof.model.wording import name_signal
 from hangproof.report.page.markup import clip
 from hangproof.report.page_model import PageModel
 from hangproof.report.phrases import line_of, place_of
-
-_LONGEST_LABEL = 24
-
-
-def some_ranks(ranks: Iterable[int]) -> str:
-    """Short enough for a label."""
-    listed = set(ranks)
-    name = name_ranks(listed)
-    return name if len(name) <= _LONGEST_LABEL else f"{len(listed):,} ranks"
 
 
 def within(place: str, longest: int) -> str:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from hangproof.model.frames import Frame, Stack, innermost_user_frame
 from hangproof.model.history import CallSite, RankLog
-from hangproof.model.wording import count_of, name_ranks
+from hangproof.model.wording import count_of
+from hangproof.report.page import rank_sets
 from hangproof.report.page.markup import Budget, Child, Element, clip, section, tag
-from hangproof.report.page.phrases import some_ranks
 from hangproof.report.page_model import PageModel
 from hangproof.report.phrases import shortened
 
@@ -18,7 +18,9 @@ _MERGED_BYTES = 600_000
 _MOST_FRAMES = 120
 _MOST_STACKS = 24
 _THREADS = {"thread": "Other threads", "child": "Child processes"}
+_LIVE, _RAISED = "Where it was at the verdict", "Where it raised or exited"
 _RECORDED = "Last recorded call, for lack of a stack"
+_TITLES = (_RAISED, _LIVE, _RECORDED, *_THREADS.values())
 
 
 class _Path(NamedTuple):
@@ -49,22 +51,16 @@ class Stacks:
                 kinds.setdefault(title, {}).setdefault(stack, []).append(log.rank)
         parts: list[Child] = []
         budget = Budget(_MERGED_BYTES)
-        for title, stacks in sorted(kinds.items(), key=lambda kind: kind[0] in _THREADS.values()):
-            parts += [tag("h3", title) if title else None, *self._within(budget, stacks)]
+        for title, stacks in sorted(kinds.items(), key=lambda kind: _TITLES.index(kind[0])):
+            parts += [tag("h3", title) if list(kinds) != [_LIVE] else None, *self._within(budget, stacks)]
         for stack in list(dict.fromkeys(self._model.other_stacks))[:_MOST_STACKS]:
             if budget.admits(shown := self.of(stack)):
                 parts += [tag("h3", "A process that is no rank"), shown]
         return section("stacks", "Stacks", tag("div.card", parts)) if parts else None
 
     def _stacks_of(self, log: RankLog) -> Iterator[tuple[str, Stack]]:
-        pending = self._model.pending.get(log.rank)
-        last = pending.call if pending else log.calls[-1] if log.calls else None
-        if log.main_stack:
-            yield "", log.main_stack
-        elif log.failure and log.failure.stack:
-            yield "Where it raised or exited", log.failure.stack
-        elif last and (pending or not log.gone or log.died) and any(frame.line for frame in last.site.stack):
-            yield _RECORDED, last.site.stack
+        if (main := stack_of(self._model, log))[1]:
+            yield main
         for entry in log.stacks:
             if entry.kind in _THREADS and innermost_user_frame(entry.stack):
                 yield _THREADS[entry.kind], entry.stack
@@ -82,7 +78,7 @@ class Stacks:
             count //= 2
         yield from [tree] if count else []
         if unshown := [rank for path in paths[count:] for rank in path.ranks]:
-            yield tag("p.quiet", f"Not shown: {name_ranks(unshown)}. report.json has every stack.")
+            yield tag("p.quiet", "Not shown: ", rank_sets.named(unshown), ". report.json has every stack.")
 
     def _tree(self, paths: list[_Path], depth: int) -> Element:
         """The steps that these paths share from `depth`, and then a branch for each way that they go on."""
@@ -94,7 +90,7 @@ class Stacks:
         is_culprit = ranks <= set(self._model.finding.culprits)
         return tag(
             "div.branch",
-            tag("p.who", some_ranks(ranks), tag("em", "culprit") if is_culprit else None),
+            tag("p.who", rank_sets.label(ranks), tag("em", "culprit") if is_culprit else None),
             tag("ol.stack", shared),
             (self._tree(way, depth) for step, way in ways.items() if step is not None),
         )
@@ -114,6 +110,19 @@ class Stacks:
     def _name(self, frame: Frame) -> Element:
         file = shortened(frame.file, self.cwd).rpartition("-packages/")[2]
         return tag("span", f"{clip(file, 200)}:{frame.line} ", tag("i", f"in {clip(frame.function, 80)}"))
+
+
+def stack_of(model: PageModel, log: RankLog) -> tuple[str, Stack]:
+    """The best that is known of a rank's main thread, with a title that says what it is. It may be empty."""
+    pending = model.pending.get(log.rank)
+    last = pending.call if pending else log.calls[-1] if log.calls else None
+    if log.main_stack:
+        return _LIVE, log.main_stack
+    if log.failure and log.failure.stack:
+        return _RAISED, log.failure.stack
+    if last and (pending or not log.gone or log.died) and any(frame.line for frame in last.site.stack):
+        return _RECORDED, last.site.stack
+    return "", ()
 
 
 def _steps(stack: Stack) -> tuple[Stack, ...]:

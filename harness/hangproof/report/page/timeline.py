@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from hangproof.model.causes import OnStacks
 from hangproof.model.history import Call, CallSite, Firing
 from hangproof.model.operations import FORMING_OPS, P2P_OPS, UNKNOWN
 from hangproof.model.wording import count_of, name_ranks
-from hangproof.report.page import folding
+from hangproof.report.page import folding, rank_sets
 from hangproof.report.page.folding import Block, Run
 from hangproof.report.page.markup import Budget, Child, Element, clip, section, tag
-from hangproof.report.page.phrases import some_ranks, within
+from hangproof.report.page.phrases import within
+from hangproof.report.page.rank_sets import some_ranks
 from hangproof.report.page.rows import Event, Row, columns_of, rows_of
 from hangproof.report.page.stacks import Stacks
 from hangproof.report.page_model import PageModel
-from hangproof.report.phrases import line_of, place_of
+from hangproof.report.phrases import differing_arguments, line_of, place_of
 
 _MOST_CELLS = 900
 _MOST_COLUMNS = 240
@@ -25,6 +26,7 @@ _STACK_BYTES = 900_000
 _DETAIL_BYTES = 700_000
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _DIVERGES, _WAITS, _FAULT = "≠", "‖", "↯"
+_Fact = tuple[str, str | Collection[int]]  # a name, with text or with ranks
 
 
 class Timeline:
@@ -52,7 +54,7 @@ class Timeline:
             tag("tbody", (self._row(number, row) for number, row in enumerate(self._rows))),
         )
         others = [rank for row in self._rest for rank in row.ranks]
-        unshown = f"Not shown: {name_ranks(others)}, on {count_of(len(self._rest), 'other path')}."
+        unshown = ["Not shown: ", rank_sets.named(others), f", on {count_of(len(self._rest), 'other path')}."]
         return section(
             "timeline",
             "Timeline",
@@ -63,11 +65,29 @@ class Timeline:
                 tag("span.fault", tag("b", _FAULT), " injected fault"),
                 tag("span.quiet", "Calls in one column were paired. Click one, or use the arrow keys."),
             ),
+            self._dropped(),
             tag("div.scroller", table),
             tag("p.quiet", unshown) if others else None,
             tag("div", id="detail", role="region", aria_live="polite", aria_label="The selected call"),
             self._templates(),
         )
+
+    def _dropped(self) -> Element | None:
+        """Say so if the start of the job is missing."""
+        firsts: dict[tuple[int, object], int] = {}  # by row and group
+        for number, row in enumerate(self._rows):
+            for call in (event.what for event in row.events if isinstance(event.what, Call)):
+                if call.is_collective and call.op not in FORMING_OPS:
+                    firsts.setdefault((number, call.group), call.seq)
+        earlier = max(
+            (sum(seq for key, seq in firsts.items() if key[0] == n) for n in range(len(self._rows))),
+            default=0,
+        )
+        logs = (self._model.ranks[row.ranks[0]] for row in self._rows)
+        if not earlier and not any(log.wrapped or len(log.calls) == log.calls.maxlen for log in logs):
+            return None
+        which = f"At least {count_of(earlier, 'earlier call')}" if earlier else "Earlier calls"
+        return tag("p.quiet", f"{which} cannot be shown: only a job's latest calls are kept.", id="dropped")
 
     def _is_marked(self, run: Run) -> bool:
         return any(event and event.is_marked for event in self._columns[run.start])
@@ -102,23 +122,18 @@ class Timeline:
         return tag("th", text, scope="col")
 
     def _row(self, number: int, row: Row) -> Element:
-        count, label = f"{len(row.ranks):,} ranks", some_ranks(row.ranks)
-        size = name_ranks(row.ranks, most=3) if label == count else count * (len(row.ranks) > 3)
+        size = f"{len(row.ranks):,} ranks" * (len(row.ranks) > 3)
         name = tag(
             "th.ranks",
-            tag("span", label),
+            tag("span", rank_sets.label(row.ranks)),
             tag("small", size) if size else None,
             tag("em", "culprit") if row.is_culprit else None,
             scope="row",
         )
         state, where = row.state
         end = tag("td.end", tag("span", clip(state, 60)), tag("small", within(where, 40)))
-        return tag(
-            f"tr.{'blamed' * row.is_culprit}",
-            name,
-            (self._cells(number, row, block) for block in self._blocks),
-            end,
-        )
+        cells = (self._cells(number, row, block) for block in self._blocks)
+        return rank_sets.of_ranks(tag(f"tr.{'blamed' * row.is_culprit}", name, cells, end), row.ranks)
 
     def _cells(self, number: int, row: Row, block: Block) -> Iterator[Element]:
         if not block.runs:
@@ -148,10 +163,12 @@ class Timeline:
             _mark(_DIVERGES, "first divergence") if event.diverges else None,
             _mark(_WAITS, "waiting") if event.waits else None,
             clip(what.op, 24),
+            clip(differing_arguments(what, self._model.diverged.values()), 60) if event.diverges else None,
             tag("i", f" {_TIMES}{run.times:,}") if run.times > 1 else None,
         ]
         style = f"button.{'diverges' * event.diverges}.{'waits' * event.waits}.{'plain' * plain}"
         place = within(place_of(what.site.stack), 20 if plain else 34)
+        place += f" {clip(repr(what.site.label), 40)}" * bool(event.diverges and what.site.label)
         place += f", after {what.forwards} forward passes" * (event.diverges and what.forwards > 1)
         return tag(style, tag("span", parts), tag("small", place))
 
@@ -170,7 +187,7 @@ class Timeline:
                 stack = tag("template", self._stacks.of_site(site), id=f"stack-{number}")
                 stacks[site] = number if stack_bytes.admits(stack) else None
                 yield from [stack] if stacks[site] is not None else []
-            pairs = [(name, clip(value, 300)) for name, value in self._facts(event, row, times) if value]
+            pairs = [_fact(name, value) for name, value in self._facts(event, row, times) if value]
             title = f"{self._title(event.what)} on {some_ranks(row.ranks)}"
             detail = tag("template", id=f"call-{number}", data_stack=stacks[site])
             detail.text = json.dumps([clip(title, 200), pairs], ensure_ascii=False, separators=(",", ":"))
@@ -181,26 +198,33 @@ class Timeline:
     def _title(self, what: Call | Firing) -> str:
         return f"Injected {self._spec(what)}" if isinstance(what, Firing) else what.op
 
-    def _facts(self, event: Event, row: Row, times: int) -> Iterator[tuple[str, str]]:
+    def _facts(self, event: Event, row: Row, times: int) -> Iterator[_Fact]:
         what = event.what
         if isinstance(what, Call):
             yield from _arguments(what)
             pending = self._model.pending.get(what.rank)
             if pending and pending.call is what and pending.awaited:
-                yield "waits for", name_ranks(pending.awaited)
+                yield "waits for", pending.awaited
         yield "steps done", str(what.step or "")
         yield "epoch", "" if what.epoch == UNKNOWN else str(what.epoch)
         shown = [f"the first of {times:,}"] * (times > 1) + [f"on rank {what.rank}"] * (len(row.ranks) > 1)
         yield "shown", ", ".join(shown)
-        if name_ranks(row.ranks) != some_ranks(row.ranks):
-            yield "ranks", name_ranks(row.ranks)
 
 
-def _arguments(call: Call) -> Iterator[tuple[str, str]]:
+def _fact(name: str, value: str | Collection[int]) -> list[str]:
+    """A set of ranks whose name is cut short also has their numbers, for the script to make a button of."""
+    if isinstance(value, str):
+        return [name, clip(value, 300)]
+    text = name_ranks(value)
+    return [name, text, rank_sets.encode(value)] if text.endswith(" more") else [name, text]
+
+
+def _arguments(call: Call) -> Iterator[_Fact]:
     operation, group = call.operation, call.group
     is_p2p, is_forming = call.op in P2P_OPS, call.op in FORMING_OPS
     yield "collective", str(call.seq + 1) if call.is_collective and not is_forming else ""
-    yield "group", f"{group.name} ({name_ranks(group.members)})" if group.members else ""
+    yield "group", group.name if group.members else ""
+    yield "members", group.members
     yield "backend", group.backend
     yield "elements", "" if call.count == UNKNOWN or is_forming else f"{call.own_count:,}"
     yield "dtype", operation.dtype

@@ -1,16 +1,17 @@
-"""A picture of who waits for whom. Ranks in the same state share a box."""
+"""A picture of who waits for whom. Ranks share a box if they are in the same state, and wait for the same ranks."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from hangproof.model.wording import name_ranks
-from hangproof.report.page.markup import Element, clip, section, tag
-from hangproof.report.page.phrases import some_ranks, state_of, within
+from hangproof.report.page import rank_sets
+from hangproof.report.page.markup import Child, Element, clip, section, tag
+from hangproof.report.page.phrases import state_of, within
 from hangproof.report.page_model import PageModel
 
-_MOST_BOXES = 7
-_WIDTH, _HEIGHT, _GAP, _MARGIN = 320, 66, 50, 90
+_MOST_BOXES = 8
+_MOST_EXACT = 5  # where there are more
+_WIDTH, _HEIGHT, _GAP, _MARGIN = 320, 66, 50, 100
 
 
 class _Box(NamedTuple):
@@ -18,6 +19,7 @@ class _Box(NamedTuple):
     state: tuple[str, str]
     is_culprit: bool
     awaited: frozenset[int]
+    is_mixed: bool = False  # its ranks wait for different ones
 
 
 def render(model: PageModel) -> Element | None:
@@ -47,38 +49,50 @@ def render(model: PageModel) -> Element | None:
     )
     sentences = [_sentence(box) for box in shown]
     if unshown:
-        sentences.append(f"Not shown: {name_ranks(rank for box in unshown for rank in box.ranks)}.")
+        sentences.append(["Not shown: ", rank_sets.named(rank for box in unshown for rank in box.ranks), "."])
     caption = tag("figcaption", (tag("p", sentence) for sentence in sentences), id="waits-text")
     return section("waits", "Who waits for whom", tag("figure.card", picture, caption))
 
 
 def _boxes(model: PageModel) -> list[_Box]:
-    """The most telling first: the culprits, those whom others wait for, and then the largest."""
+    """The most telling first. Where there are too many, the rest share boxes although they wait for different ranks."""
     culprits = set(model.finding.culprits)
-    alike: dict[tuple[tuple[str, str], bool], list[int]] = {}
+    alike: dict[tuple[tuple[str, str], bool, frozenset[int]], list[int]] = {}
     for rank, log in model.ranks.items():
-        alike.setdefault((state_of(model, log), rank in culprits), []).append(rank)
-    boxes = []
-    for (state, is_culprit), ranks in alike.items():
-        awaited = {model.pending[rank].awaited for rank in ranks if rank in model.pending}
-        boxes.append(_Box(ranks, state, is_culprit, frozenset().union(*awaited)))
+        awaited = model.pending[rank].awaited if rank in model.pending else frozenset()
+        alike.setdefault((state_of(model, log), rank in culprits, awaited), []).append(rank)
+    boxes = _nearest_first([_Box(ranks, *key) for key, ranks in alike.items()])
+    if len(boxes) <= _MOST_BOXES:
+        return boxes
+    rest: dict[tuple[tuple[str, str], bool], list[_Box]] = {}
+    for box in boxes[_MOST_EXACT:]:
+        rest.setdefault((box.state, box.is_culprit), []).append(box)
+    return boxes[:_MOST_EXACT] + sorted(map(_merged, rest.values()), key=lambda box: -len(box.ranks))
+
+
+def _nearest_first(boxes: list[_Box]) -> list[_Box]:
+    """Start with a culprit, or a rank that others wait for, and follow the chains of ranks that wait for it."""
     wanted = frozenset().union(*(box.awaited for box in boxes))
-    largest = max(boxes, key=lambda box: len(box.ranks))
-    return sorted(
-        boxes,
-        key=lambda box: (
-            box is not largest,
-            not box.is_culprit,
-            wanted.isdisjoint(box.ranks),
-            -len(box.ranks),
-        ),
-    )
+    left = sorted(boxes, key=lambda box: (not box.is_culprit, wanted.isdisjoint(box.ranks), -len(box.ranks)))
+    ordered: list[_Box] = []
+    while left and len(ordered) < _MOST_EXACT:
+        placed = {rank for box in ordered for rank in box.ranks}
+        ordered.append(next((box for box in left if not box.awaited.isdisjoint(placed)), left[0]))
+        left.remove(ordered[-1])
+    return ordered + left
 
 
-def _sentence(box: _Box) -> str:
+def _merged(boxes: list[_Box]) -> _Box:
+    ranks = sorted(rank for box in boxes for rank in box.ranks)
+    awaited = frozenset().union(*(box.awaited for box in boxes))
+    return boxes[0]._replace(ranks=ranks, awaited=awaited.difference(ranks), is_mixed=len(boxes) > 1)
+
+
+def _sentence(box: _Box) -> Child:
     state, where = box.state
-    parts = [state, where and f"({where})", f"for {name_ranks(box.awaited)}" if box.awaited else ""]
-    return f"{name_ranks(box.ranks).capitalize()}: {' '.join(filter(None, parts))}."
+    whom: Child = [" for ", rank_sets.named(box.awaited)] if box.awaited else None
+    whom = ", not all for the same ranks" if box.is_mixed else whom
+    return [tag("span.who", rank_sets.named(box.ranks)), f": {state}{where and f' ({where})'}", whom, "."]
 
 
 def _draw_box(number: int, box: _Box) -> Element:
@@ -86,7 +100,7 @@ def _draw_box(number: int, box: _Box) -> Element:
     return tag(
         f"g.box.{'culprit' * box.is_culprit}",
         tag("rect", y=top, width=_WIDTH, height=_HEIGHT, rx=8),
-        tag("text.name", clip(some_ranks(box.ranks), 28), x=14, y=top + 21),
+        tag("text.name", clip(rank_sets.some_ranks(box.ranks), 28), x=14, y=top + 21),
         tag("text.blame", "culprit", x=_WIDTH - 12, y=top + 21) if box.is_culprit else None,
         tag("text", clip(state, 38), x=14, y=top + 40),
         tag("text.where", within(where, 38), x=14, y=top + 56),
