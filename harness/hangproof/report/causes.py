@@ -102,12 +102,12 @@ def describe(found: causes.Evidence) -> Words:
                 f"no rank was running, and the command made no progress for {seconds:g} s",
                 "see what it waits for; a launcher may be waiting for its other nodes.",
             )
-        case causes.CollectiveStalled((ranks, call), seconds):
+        case causes.CollectiveStalled((ranks, call, _), seconds):
             return Words(
                 f"{name_ranks(ranks)} agreed on {name_call(call)}, but it did not finish in {seconds:g} s",
                 "check the network and the devices; if the call is only slow, raise --stall.",
             )
-        case causes.FirstCollectiveStalled(cause, (ranks, call), seconds):
+        case causes.FirstCollectiveStalled(cause, (ranks, call, _), seconds):
             backend = "NCCL" if call.group.backend.startswith("nccl") else call.group.backend
             which = f"the first {backend} collective" if backend else "where the backend connects"
             how = "had not finished at the limit of" if cause == Cause.TIME_LIMIT else "did not finish in"
@@ -179,13 +179,13 @@ def describe(found: causes.Evidence) -> Words:
         case causes.FaultNeverFired(fault, missed):
             return Words(f"nothing failed, but {fault.spec} never fired: {why_missed(fault, missed)}")
 
-        case causes.NeverReached(late, (ranks, call)):
+        case causes.NeverReached(late, (ranks, call, _)):
             return Words(
                 f"{name_ranks(late)} never reached the {name_call(call)} that {name_ranks(ranks)} waited in",
                 f"look at the output and the stack of rank {late[0]}, or run the job under `hangproof watch`.",
                 "A dump does not show whether a rank skipped this call, ended, or is stuck before it.",
             )
-        case causes.DumpsAgreeOnWait(cause, (ranks, call), missing):
+        case causes.DumpsAgreeOnWait(cause, (ranks, call, _), missing):
             waited = f"{name_ranks(ranks)} waited in {name_call(call)}"
             if missing:
                 fix = "a rank that wrote no dump has often died, or is stuck outside a collective: look at its output."
