@@ -1,6 +1,6 @@
 """Runs of real jobs, stored in tests/judge/recorded beside their reports. `make record` makes them again.
 
-A run is stored as an archive of its folder, in the format of docs/run-folder.md. Its paths are moved under
+A run is stored as an archive of its folder, in the format of docs/reference.md. Its paths are moved under
 /recorded, where no file is, so a replay sees only what the folder holds.
 """
 

@@ -1,9 +1,12 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+
+from hangproof.cli import parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -28,6 +31,21 @@ def test_the_manuals_tests_pass(pytester):
     branch, call = "    if dist.get_rank() == 0:\n", "    dist.all_reduce(loss)\n"
     pytester.makepyfile(train=script.replace(f"{branch}    {call}", call + branch), test_train=first_tests)
     pytester.runpytest_subprocess("-k", "not nccl and not 4ranks").assert_outcomes(passed=2)
+
+
+def test_each_command_has_options_that_exist():
+    lines = [
+        line
+        for page in PAGES
+        for kind in ("sh", "bash")
+        for block in blocks(page, kind)
+        for line in block.splitlines()
+    ]
+    commands = [shlex.split(line, comments=True) for line in lines]
+    given = [words[words.index("hangproof") + 1 :] for words in commands if "hangproof" in words]
+    assert len(given) > 20
+    for arguments in given:
+        assert parser.parse(arguments).command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

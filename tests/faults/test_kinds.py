@@ -11,7 +11,7 @@ from hangproof.hunting.candidates import DISTURBANCES, Candidate
 from hangproof.model.faults import parse
 from hangproof.model.verdict import Cause
 
-MANUAL = (Path(__file__).parents[2] / "docs/faults.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/hunting.md").read_text().partition("### Kinds")[2]
 
 
 @pytest.mark.parametrize("name", KINDS)

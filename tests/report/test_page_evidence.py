@@ -11,7 +11,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import histories
+import sampled_jobs
+from hangproof.cli import main
+from hangproof.judge import slow_ranks
+from hangproof.judge.attempts import Judged, judge
+from hangproof.judge.stacks_only import diagnose_stacks
 from hangproof.ledger import output
+from hangproof.model.ending import Ending
+from hangproof.model.notes import SlowRanks
+from hangproof.runs.folder import RunFolder
+from hangproof.session import pages
+from hangproof.session.result import write_up
 from support import by_shell, write_job
 
 AT_ITS_END = """return [...document.querySelectorAll("#output details[open] > pre")]
@@ -139,3 +150,44 @@ def test_drift(tab, run_job):
         "rank 2",
         "ranks 0 and 1",
     ]
+
+
+def written(history, finding, folder):
+    pages.write(write_up(Judged(history, finding), RunFolder(folder), new_page=True), RunFolder(folder))
+    return folder / "report.html"
+
+
+def test_a_slow_rank(tab, tmp_path):
+    history, group = histories.new_history(3), histories.group_of(0, 1, 2)
+    for step in range(50):
+        for rank in range(3):
+            histories.call(history, rank, "all_reduce", group, line=1).time = (
+                1 + 0.1501 * step + 0.05 * (rank == 2)
+            )
+    finding = judge(history, Ending("timeout", 60)).finding.with_notes(SlowRanks(slow_ranks.find(history)))
+    tab.open(written(history, finding, tmp_path))
+    assert tab.texts("#slow li") == ["rank 2 about 50 ms late to all_reduce job.py:1 2.4 s of 7.4 s (33%)"]
+    tab.one("#rank-search").send_keys("slow")
+    assert tab.texts("#rank-status") == ["Rank 2:"]
+
+
+def test_the_stacks_of_an_attach(tab, tmp_path):
+    stacks = [sampled_jobs.call("all_reduce", 2), sampled_jobs.line(1) + sampled_jobs.LOADER]
+    history = sampled_jobs.history_of(stacks, "for batch in loader:\n    dist.all_reduce(batch)\n")
+    tab.open(written(history, diagnose_stacks(history), tmp_path))
+    assert tab.texts("#chains li") == ["rank 1 blocked train.py:1", "rank 0 all_reduce train.py:2"]
+    assert tab.texts(".source mark") == ["▶ 1 for batch in loader:"]
+
+
+def test_the_lines_of_a_log(tab, tmp_path):
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "train.py", line 3, in <module>',
+        "    load()",
+        "KeyError: 7",
+    ]
+    (tmp_path / "job.log").write_text("".join(f"[rank1]: {line}\n" for line in lines))
+    assert main(["explain", "--out", str(tmp_path / "out"), str(tmp_path / "job.log")]) == 1
+    tab.open(tmp_path / "out/report.html")
+    assert tab.texts("#log pre") == ["[rank1]: KeyError: 7"]
+    assert tab.texts("#log h3")[0].startswith("job.log:4")

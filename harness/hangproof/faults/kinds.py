@@ -1,4 +1,4 @@
-"""Every kind of fault. docs/faults.md describes them for users.
+"""Every kind of fault. docs/hunting.md describes them for users.
 
 Effects import what only they need, as each supervisor and rank loads this table.
 """

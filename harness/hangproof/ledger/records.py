@@ -1,4 +1,4 @@
-"""The on-disk form of a ledger. docs/run-folder.md describes it for readers."""
+"""The on-disk form of a ledger. docs/reference.md describes it for readers."""
 
 from __future__ import annotations
 

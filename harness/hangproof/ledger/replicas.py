@@ -1,4 +1,4 @@
-"""Read the definitions that are about replicated models and monitored metrics. docs/run-folder.md lists them."""
+"""Read the definitions that are about replicated models and monitored metrics. docs/reference.md lists them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Delete old runs from `.hangproof/runs`. docs/run-folder.md states the rule."""
+"""Delete old runs from `.hangproof/runs`. docs/reports.md states the rule."""
 
 from __future__ import annotations
 

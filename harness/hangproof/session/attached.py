@@ -18,7 +18,7 @@ from hangproof.model.attached import Snapshot
 from hangproof.model.errors import HangproofError, UsageError
 from hangproof.model.findings import Finding
 from hangproof.model.history import History
-from hangproof.model.notes import AboutAttach, EditedSource, Note, Unreadable
+from hangproof.model.notes import AboutAttach, EditedSource, NoRecord, Note, Unreadable
 from hangproof.runs.folder import PAGE, REPORT, SOURCES, RunFolder, is_our_page, runs_under
 from hangproof.runs.sources import SourceStore
 from hangproof.session.result import Result, write_up
@@ -78,7 +78,9 @@ def judge(snapshot: Snapshot, dumps: Sequence[Dumps], sources: SourceStore) -> J
         found = diagnose_both(history, progress, states, by_stacks)
         judged.append(Judged(_with_stacks(history, live, found), (found or by_stacks).with_notes(*notes)))
     history, finding = max(judged, key=_how_telling, default=Judged(live, by_stacks))
-    return Judged(history, finding.with_notes(*_notes(snapshot, live, finding)))
+    # `Unseen` says the same, and what to do about it.
+    kept = tuple(note for note in finding.notes if not (live.absent and isinstance(note, NoRecord)))
+    return Judged(history, replace(finding, notes=(*kept, *_notes(snapshot, live, finding))))
 
 
 def _how_telling(judged: Judged) -> tuple[bool, bool, int]:

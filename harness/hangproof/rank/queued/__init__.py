@@ -2,7 +2,14 @@
 
     hangproof run -m hangproof.rank.queued [--eager] train.py [ARGS...]
 
-It is not NCCL, and no report calls it that. docs/gpu.md says what it imitates.
+It is not NCCL, and no report calls it that. It is a test aid for the torch in the Makefile, and imitates this:
+
+- Calls return at once, and complete in order per group. A synchronous call returns no Work.
+- A mismatch or a lost peer raises nothing, and never completes. A watchdog aborts the rank at the group's timeout.
+- Operators on a tensor that is still on its way are queued too. The host spins only where it needs a value, in a
+  barrier, or when it is 1,024 launches ahead.
+- A group's first call blocks until its members connect. With `--eager`, forming it does, as with `device_id=`.
+- It does not buffer small messages, and has one stream for computation.
 """
 
 from __future__ import annotations
