@@ -94,7 +94,15 @@ def test_the_decision_the_chains_and_open_output(tab, run_job):
 
 
 def test_a_live_stack_is_not_listed_as_a_place_that_raised(tab, run_job):
-    tab.open(page_of(run_job("if rank == 0:\n    sys.exit(0)\ndist.recv(x, 3 - rank)\n", nproc=3)))
+    body = """
+        dist.broadcast(first := torch.tensor(os.getpid()), src=0)
+        if rank == 0:
+            sys.exit(0)
+        while os.path.exists(f"/proc/{first.item()}"):
+            time.sleep(0.01)
+        dist.recv(x, 3 - rank)
+    """
+    tab.open(page_of(run_job(body, nproc=3)))
     titles, stacks = tab.texts("#stacks h3"), tab.texts("#stacks h3 + .branch")
     assert (titles[0], len(titles)) == ("Where it raised or exited", 2)
     assert "sys.exit(0)" in stacks[0] and "dist.recv" in stacks[1]

@@ -83,7 +83,6 @@ def _entry(model: PageModel, log: RankLog, role: str, has_nodes: bool) -> _Entry
 def _element(entry: _Entry, ranks: list[int], stack: Element | None) -> Element:
     state, where = entry.state
     about = [
-        ("node", "" if entry.node is None else str(entry.node)),
         ("waits for", rank_sets.named(entry.awaited) if entry.awaited else ""),
         ("last calls", clip(", then ".join(entry.last_calls), 400)),
     ]
@@ -92,6 +91,7 @@ def _element(entry: _Entry, ranks: list[int], stack: Element | None) -> Element:
         tag(
             "summary",
             tag("b", rank_sets.some_ranks(ranks)),
+            None if entry.node is None else f" on node {entry.node}",
             [" ", tag("em", entry.role)] if entry.role else None,
             tag("span.state", f" {clip(state, 60)}{where and f' at {clip(where, 100)}'}"),
         ),

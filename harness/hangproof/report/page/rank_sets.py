@@ -31,10 +31,11 @@ def label(ranks: Iterable[int]) -> Child:
     return _openable(some_ranks(listed), listed)
 
 
-def named(ranks: Iterable[int]) -> Child:
+def named(ranks: Iterable[int], starts_a_sentence: bool = False) -> Child:
     """As the terminal names them."""
     listed = list(ranks)
-    return _openable(name_ranks(listed), listed)
+    name = name_ranks(listed)
+    return _openable(name.capitalize() if starts_a_sentence else name, listed)
 
 
 def of_ranks(element: Element, ranks: Iterable[int]) -> Element:

@@ -92,7 +92,12 @@ def _sentence(box: _Box) -> Child:
     state, where = box.state
     whom: Child = [" for ", rank_sets.named(box.awaited)] if box.awaited else None
     whom = ", not all for the same ranks" if box.is_mixed else whom
-    return [tag("span.who", rank_sets.named(box.ranks)), f": {state}{where and f' ({where})'}", whom, "."]
+    return [
+        rank_sets.named(box.ranks, starts_a_sentence=True),
+        f": {state}{where and f' ({where})'}",
+        whom,
+        ".",
+    ]
 
 
 def _draw_box(number: int, box: _Box) -> Element:
