@@ -358,3 +358,20 @@ def test_an_exception_has_its_own_message_and_not_that_of_an_earlier_one_from_it
             dist.barrier()
     """)
     assert "ValueError: step 2, then called an all_reduce" in verdict.summary
+
+
+@pytest.mark.replay
+def test_a_skip_in_a_hook_is_found_steps_before_the_frameworks_loop_ends(replay_job):
+    body = """
+        import torch, pytorch_lightning as pl
+        class Model(pl.LightningModule):
+            def validation_step(self, batch, index):
+                if (self.global_rank, index) != (1, 1):
+                    self.all_gather(batch)  # here
+        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False)
+        trainer.validate(Model(), torch.utils.data.DataLoader(torch.ones(8, 2)), verbose=False)
+        trainer.strategy.barrier()
+    """
+    verdict = replay_job(body, prelude="")
+    assert (verdict.cause, verdict.culprit_ranks, verdict.blame) == ("skipped-collective", [1], "observed")
+    assert_names_the_marked_line(verdict)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from hangproof import frameworks
 from hangproof.judge.blame.rank_set import Fork, RankSet
 from hangproof.model.frames import Stack, user_frames
 from hangproof.model.history import Call, History
@@ -52,13 +53,15 @@ def first_skip(history: History, a: Sequence[Call], b: Sequence[Call], at: int) 
         return None
     skips: list[tuple[int, int]] = []  # the position, and the rank that skipped
     known: dict[int, Controls] = {}
-    loops: set[Line] | None = None  # those that all the calls since are in
+    loops: set[Line | None] | None = None  # those that all the calls since are in. None is a framework's
     for position in reversed(range(1, min(at, len(b)))):
         calls, stack = (a[position], b[position]), a[position].site.stack
         if calls[0].site.identity not in known:
             known[calls[0].site.identity] = controls_of(history.sources, stack)
         controls = known[calls[0].site.identity]
-        own_loops = {line for line, found in controls.items() if found[0][1].kind == "loop"}
+        own_loops: set[Line | None] = {line for line, found in controls.items() if found[0][1].kind == "loop"}
+        if any(frame.library and frameworks.loops_over_steps(frame) for frame in stack):
+            own_loops.add(None)
         loops = own_loops if loops is None else loops & own_loops
         if not loops:
             break
