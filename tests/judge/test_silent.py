@@ -379,6 +379,7 @@ pl.Trainer(
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("synced", "sharded", "cause", "line"),
     [

@@ -10,6 +10,7 @@ from hangproof.ledger import records
 from hangproof.ledger.reader import Reader
 from hangproof.ledger.writer import Writer
 from hangproof.model.frames import Frame
+from hangproof.model.source import Block
 from hangproof.rank.record.recorder import Recorder
 from hangproof.runs.sources import SourceStore
 from histories import group_of, new_history
@@ -101,7 +102,7 @@ def test_source_is_remembered_after_the_file_changes(tmp_path):
     store.read_files([str(file)])
     Path(file).write_text("edited\n")
     answers = (store.text(str(file), 2), store.blocks(Frame(str(file), 2, "f")))
-    assert answers == ("    b()", (("branch", 1, 2, 2, False, False),))
+    assert answers == ("    b()", (Block("branch", 1, 2, 2),))
     stored = SourceStore()
     stored.add(store.as_json())
     assert (stored.text(str(file), 2), stored.blocks(Frame(str(file), 2, "f"))) == answers

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from support import free_port
 from watched_suites import EXPECTED, run_suite
 
@@ -57,6 +59,7 @@ def test_each_row_has_a_test():
         assert test in EXPECTED[suite]
 
 
+@pytest.mark.slow
 def test_ported_tests_run_beside_watched_ones(tmp_path, warm_python):
     for number, example in enumerate(re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S)):
         (tmp_path / f"test_example_{number}.py").write_text(example)

@@ -75,6 +75,7 @@ def put_module(path, content=b"no library"):
     stored.seal(path)
 
 
+@pytest.mark.slow
 def test_one_of_several_supervisors_builds_and_another_takes_over(machine):
     machine.install(NEVER_ENDS)
     first, second = machine.supervisor(), machine.supervisor()
@@ -92,6 +93,7 @@ def test_one_of_several_supervisors_builds_and_another_takes_over(machine):
     assert machine.files == ["lock"] and not machine.told
 
 
+@pytest.mark.slow
 def test_each_problem_is_told_once_and_only_a_new_compiler_is_tried_again(machine):
     for script, runs, reason in [
         (None, 0, "there is no C++ compiler called"),
@@ -186,6 +188,7 @@ def test_a_warm_server_is_replaced_once_the_recorder_is_built(tmp_path):
     assert use() is not first and first.process.poll() is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
 def test_the_build_ends_with_its_supervisor(machine, tmp_path, number):
     """The launch script chooses the compiler. The rank only pretends to have torch, and so starts at once."""
@@ -208,6 +211,7 @@ def test_the_build_ends_with_its_supervisor(machine, tmp_path, number):
     assert not any(map(is_alive, pids))
 
 
+@pytest.mark.slow
 def test_pytest_shows_the_line_although_the_test_passes(pytester, machine, monkeypatch):
     monkeypatch.setenv(long_job.VARIABLE, "0")
     pytester.makepyfile("""

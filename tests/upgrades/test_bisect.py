@@ -23,6 +23,7 @@ def test_the_release_that_brings_a_hang_in_is_named(project):
     assert "1.2 (cannot install) and 1.3 (cannot import)" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ends", "passes_on", "status", "named"),
     [("1.0 2.0", "1.1 2.0", 0, "1.1"), ("2.0 1.0", "1.0", 0, "1.0"), ("1.0 1.1", "", 1, None)],

@@ -74,6 +74,7 @@ def explained(folder, *paths):
     return done.returncode, answer(folder / "explained")
 
 
+@pytest.mark.slow
 def test_shared_or_merged_later_the_verdict_is_the_same_and_a_missing_node_is_named(warm_python, tmp_path):
     with two_nodes(warm_python, tmp_path, HANG, ["shared", "shared"], *QUICK, per_node=2) as nodes:
         assert [node.wait() for node in nodes] == [1, 1]
