@@ -50,7 +50,7 @@ def attach_time(scratch: Path) -> None:
                 process.kill()
         launcher.wait()
     samples = {name: [each[name] for each in rounds] for name in commands}
-    compare(f"A hung job of {_RANKS} ranks on gloo, to the report and the page (target: 2 s)", samples, "s")
+    compare(f"A hung job of {_RANKS} ranks on gloo, to the report and the page", samples, "s")
 
 
 def _seconds(commands: list[list[str]], expected: str, cwd: Path) -> float:

@@ -42,9 +42,7 @@ def many_dumps(scratch: Path) -> None:
         }
         rounds = [{name: _measure(*each) for name, each in commands.items()} for _ in range(_ROUNDS)]
         title = f"{_RANKS:,} dumps of 2,000 entries, {len(peer) // 1000} kB each: {form}"
-        compare(
-            f"{title} (target: 5 s)", {name: [each[name][0] for each in rounds] for name in commands}, "s"
-        )
+        compare(title, {name: [each[name][0] for each in rounds] for name in commands}, "s")
         compare("the same, in CPU time", {name: [each[name][1] for each in rounds] for name in commands}, "s")
         shutil.rmtree(folder)
 

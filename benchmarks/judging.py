@@ -43,10 +43,8 @@ def many_ranks(scratch: Path) -> None:
             measured[name] = [_explain(run) for _ in range(3)]
         finally:
             shutil.rmtree(run)  # the largest takes 2 GB
-    compare("judging (target: 2 s, and linear)", {k: [s for s, _ in v] for k, v in measured.items()}, "s")
-    compare(
-        "judging (target: 1,000 MB, and linear)", {k: [m for _, m in v] for k, v in measured.items()}, "MB", 0
-    )
+    compare("judging", {k: [s for s, _ in v] for k, v in measured.items()}, "s")
+    compare("judging", {k: [m for _, m in v] for k, v in measured.items()}, "MB", 0)
 
 
 def _explain(run: Path) -> tuple[float, float]:

@@ -28,7 +28,7 @@ def further_tests(scratch: Path) -> None:
     seconds = {}
     for name, file in files.items():
         seconds[name] = _test_times(shutil.copy(JOBS / f"{file}.py", scratch), scratch)[1:-1]
-    compare("each further two-rank test (target: 1/30)", seconds, "s", 3)
+    compare("each further two-rank test", seconds, "s", 3)
 
 
 def real_imports(scratch: Path) -> None:
@@ -46,7 +46,7 @@ def real_imports(scratch: Path) -> None:
             tests.write_text(f"{statement}\n{(JOBS / 'under_ranks.py').read_text()}")
             runs[name].append(_test_times(tests, scratch))
     further = {name: [time for run in own for time in run[1:-1]] for name, own in runs.items()}
-    compare("each further two-rank test, by its module's imports (target: x2)", further, "s", 3)
+    compare("each further two-rank test, by its module's imports", further, "s", 3)
     compare("the first test", {name: [run[0] for run in own] for name, own in runs.items()}, "s", 1)
 
 
@@ -63,7 +63,7 @@ def cold_run(scratch: Path) -> None:
         for _ in range(ROUNDS):
             for name, argv in launchers.items():
                 seconds[name].append(timed([*argv, JOBS / script], scratch))
-        compare(f"one cold run of {script} (target: no slower)", seconds, "s")
+        compare(f"one cold run of {script}", seconds, "s")
 
 
 def verdict_delay(scratch: Path) -> None:
@@ -79,7 +79,7 @@ def verdict_delay(scratch: Path) -> None:
             raise SystemExit(f"the hang was not found:\n{done.stderr.decode()[-3000:]}")
 
     timeouts = {"gloo": default_pg_timeout.total_seconds(), "MultiProcessTestCase": TIMEOUT_DEFAULT}
-    print("last rank blocked to verdict (target: 0.2 s)")
+    print("last rank blocked to verdict")
     ways = [
         ("the API", by_api, 0.0),
         ("the command", by_command, 0.0),
@@ -108,4 +108,4 @@ def hunt_rate(scratch: Path) -> None:
     print("runs of a small DDP job per second")
     print(f"  hangproof hunt         {rate:.2f} ({trials} trials)")
     print(f"  torchrun               {theirs:.3f}, each taking", spread(launches, "s"))
-    print(f"  ratio                  {rate / theirs:.1f} (target: 15)")
+    print(f"  ratio                  {rate / theirs:.1f}")

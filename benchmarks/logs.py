@@ -51,10 +51,8 @@ def large_logs(scratch: Path) -> None:
             "hangproof explain": ([*HANGPROOF, "explain", str(log)], f"HANG (certain): rank {_CULPRIT} "),
         }
         results = {name: _measure(*command) for name, command in commands.items()}
-        compare(f"1 GB of {form} (target: 30 s)", {name: [each[0]] for name, each in results.items()}, "s")
-        print(
-            f"  peak memory of explain: {results['hangproof explain'][1]:.0f} MB (target: 200 MB)", flush=True
-        )
+        compare(f"1 GB of {form}", {name: [each[0]] for name, each in results.items()}, "s")
+        print(f"  peak memory of explain: {results['hangproof explain'][1]:.0f} MB", flush=True)
         log.unlink()
 
 

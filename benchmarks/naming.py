@@ -36,8 +36,12 @@ if "RANK" in os.environ:
 def culprit_lines(scratch: Path) -> None:
     """The peers get credit for the line anywhere in any rank's traceback; hangproof, only for naming it first."""
     (scratch / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-    bugs = [scenario for scenario in SCENARIOS if scenario.cause and not scenario.unavailable()]
-    print(f"bugs, of {len(bugs)}, whose line is shown (target: all)")
+    bugs = [
+        scenario
+        for scenario in SCENARIOS
+        if scenario.cause and not (scenario.needs_comparing or scenario.unavailable())
+    ]
+    print(f"bugs, of {len(bugs)}, whose line is shown")
     for name, level in (("plain torch", "OFF"), ("DETAIL", "DETAIL")):
         with ThreadPoolExecutor(2) as pool:
             shown = list(pool.map(_torch_shows, bugs, [level] * len(bugs), [scratch] * len(bugs)))

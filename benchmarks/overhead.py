@@ -68,7 +68,7 @@ def backward_cost(scratch: Path) -> None:
 
 
 def _compare_calls(title: str, times: Mapping[str, list[float]]) -> None:
-    compare(f"{title} (target: 15 µs added, with one rank)", times, "µs", 1)
+    compare(title, times, "µs", 1)
     for how in list(times)[1:]:
         added = _by_launch([ours - plain for ours, plain in zip(times[how], times["torchrun"], strict=True)])
         print(f"  {how:26} {spread(added, 'µs above the neighbouring turn', 1)}", flush=True)
@@ -90,7 +90,7 @@ def path_cost(scratch: Path) -> None:
 def training_step(scratch: Path) -> None:
     _compile(scratch)
     times = _in_turns(scratch, "steps.py", 2, ("torchrun", "DETAIL", *_OURS))
-    compare("a DDP training step (target: 1.01 times)", times, "ms")
+    compare("a DDP training step", times, "ms")
     _print_ratios(times)
 
 
@@ -98,7 +98,7 @@ def comparing_cost(scratch: Path) -> None:
     """Within the first 1,024 steps, each of which is compared."""
     _compile(scratch)
     times = _in_turns(scratch, "steps.py", 2, ("torchrun", "hangproof", _COMPARING))
-    compare("a DDP training step under --compare-ranks (target: 1.05 times)", times, "ms")
+    compare("a DDP training step under --compare-ranks", times, "ms")
     _print_ratios(times)
 
 
@@ -115,7 +115,7 @@ def _in_turns(
     ways: Sequence[str],
     python: str = sys.executable,
 ) -> dict[str, list[float]]:
-    """The machine's speed drifts by more than the targets, so the jobs run side by side and take turns."""
+    """The machine's speed drifts by more than what is measured, so the jobs run side by side and take turns."""
     times: dict[str, list[float]] = {how: [] for how in ways}
     for _ in range(ROUNDS):  # two processes of one kind differ a little, too
         with contextlib.ExitStack() as jobs:
@@ -179,7 +179,7 @@ def supervisor_cost(scratch: Path) -> None:
                 shares.append((_cpu_seconds(supervisor.pid) - before) / 4 * 100)
             peak = Path(f"/proc/{supervisor.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
             supervisor.terminate()
-        print(f"the supervisor of `{front[0]}` (target: 3% of a core, 100 MB)")
+        print(f"the supervisor of `{front[0]}`")
         print(f"  {spread(shares, '%')}, {int(peak) / 1000:.0f} MB", flush=True)
 
 
