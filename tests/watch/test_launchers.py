@@ -129,6 +129,48 @@ def test_a_hang_is_named_and_its_fix_passes(watch, warm_python, tmp_path, launch
     assert_passes(watch(launcher(warm_python, tmp_path, "--fixed")))
 
 
+EXTRA_CALL = """
+for step in range(4):
+    dist.all_reduce(x)
+    if rank == 1 and step == 2:
+        dist.all_reduce(x)  # here
+dist.barrier()
+"""
+SKIPPED_BACKWARD = """
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+for step in range(5):
+    loss = model(x).sum()
+    if rank == 1 and step == 3:
+        continue
+    loss.backward()  # here
+dist.barrier()
+"""
+SHORT_LOOP = """
+dist.broadcast(x, 0)
+for _ in range(4 - rank):
+    dist.all_reduce(x)  # here
+dist.barrier()
+"""
+CHILD = (
+    "torch.multiprocessing.get_context({!r}).Process(target=main, args=(1, url)).start()\n    main(0, url)"
+)
+OS_FORK = "os.fork() or sys.exit(main(1, url))\n    main(0, url)"
+
+
+@pytest.mark.parametrize(
+    ("body", "launch"),
+    [
+        pytest.param(EXTRA_CALL, OS_FORK, id="os.fork"),
+        pytest.param(SKIPPED_BACKWARD, CHILD.format("fork"), id="fork"),
+        pytest.param(SHORT_LOOP, CHILD.format("spawn"), id="spawn", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_parent_that_is_a_rank_does_not_differ_from_its_child(watch, warm_python, tmp_path, body, launch):
+    verdict = watch([*warm_python, spawned(tmp_path, body, launch)])
+    assert_hangs_at_the_marked_line(verdict)
+    assert {site.function for site in verdict.sites} == {"main"}, verdict.report
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])  # ddp_fork has ddp_spawn's launcher
 def test_lightning_fits_and_then_tests(watch, warm_python, tmp_path, strategy):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from hangproof.ledger.records import decode_stack
+from hangproof.model.frames import Stack
 from hangproof.model.history import CallSite
 from hangproof.model.operations import Group, Operation, Raised
 
@@ -21,6 +23,22 @@ def decode(line: bytes) -> tuple[int, str, Any]:
         return (int(match[1]), *_shared(line[match.end() :]))
     entry = json.loads(line)
     return (entry["id"], *_value(entry))
+
+
+def joins_the_job(site: CallSite) -> bool:
+    return any(frame.library == "torch" and frame.function == "init_process_group" for frame in site.stack)
+
+
+def after_joining(site: CallSite, joined: Stack) -> CallSite:
+    """The site with its `launch_depth`. `joined` is the stack with which its rank joined the job."""
+    pairs = zip(site.stack, joined, strict=False)
+    depth = next((depth for depth, (own, then) in enumerate(pairs) if own != then), 0)
+    return _at_depth(site, depth) if depth else site
+
+
+@functools.lru_cache(maxsize=1024)
+def _at_depth(site: CallSite, depth: int) -> CallSite:
+    return replace(site, launch_depth=depth)
 
 
 @functools.lru_cache(maxsize=1024)

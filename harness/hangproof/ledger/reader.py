@@ -13,7 +13,7 @@ from hangproof.ledger import definitions, paths, plain_files, records, ring, str
 from hangproof.ledger.records import ACCEPTED, CALLED, HELD, RECORD, RETURNED, WAITING
 from hangproof.ledger.replicas import TrainingReader
 from hangproof.ledger.ring import Record
-from hangproof.model.frames import Frame
+from hangproof.model.frames import Frame, Stack
 from hangproof.model.history import (
     Call,
     CallSite,
@@ -49,6 +49,7 @@ class Reader:
         self.new_files: set[str] = set()  # source files that its stacks name, for the caller to take
         self._defined: set[int] = {0}
         self._sites: dict[int, CallSite] = {}
+        self._joined: Stack = ()  # that of its first `init_process_group`
         self._training = TrainingReader(self._sites)
         self._operations: dict[int, Operation] = {}
         self._exceptions: dict[int, Raised] = {}
@@ -101,6 +102,7 @@ class Reader:
             if len(self._calls) > 2 * _OPEN_CALLS:
                 self._calls = dict(list(self._calls.items())[-_OPEN_CALLS:])
         log.formed, log.aborted_at, log.training = self.formed, self._aborted_at, self._training.training
+        log.joined_from = self._joined
         if self.gap == _DELETED:
             log.waits.clear()  # they would never be seen to end
         gave_up = os.path.exists(self.stem + records.GAVE_UP)
@@ -136,7 +138,9 @@ class Reader:
 
     def _define(self, number: int, kind: str, value: Any) -> None:
         if kind == "site":
-            self._sites[number] = value
+            self._sites[number] = definitions.after_joining(value, self._joined)
+            if not self._joined and definitions.joins_the_job(value):
+                self._joined = value.stack
             self.new_files |= value.files
         elif kind == "operation":
             self._operations[number] = value

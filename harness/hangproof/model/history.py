@@ -37,11 +37,14 @@ class CallSite:
     stack: Stack
     label: str = ""  # what the call carries, such as a metric's name
     origin: Stack = ()  # the user's code that caused it, where that is not on the stack
+    # How many outer frames have not moved since the rank joined the job. They only say how it was started, which
+    # differs where a parent process takes part in the work of its children.
+    launch_depth: int = 0
 
     @cached_property
     def identity(self) -> int:
         """The same for two sites that are one place in the program."""
-        return hash((tuple(frame.identity for frame in self.stack), self.label))
+        return hash((tuple(frame.identity for frame in self.stack[self.launch_depth :]), self.label))
 
     @cached_property
     def files(self) -> frozenset[str]:
@@ -217,6 +220,7 @@ class RankLog:
     loaders: int = 0
     formed: set[str] = field(default_factory=set)  # backends of the groups that it joined
     used: set[str] = field(default_factory=set)  # backends that it made calls on
+    joined_from: Stack = ()  # the stack of its first `init_process_group`
     has_queued: bool = False  # one of those queues its calls
     failure: Raised | None = None  # what ended the user's code, SystemExit included
     chose_to_exit: bool = False  # that was a plain `sys.exit`, outside any signal handler

@@ -108,7 +108,7 @@ def _places(blame: Blame, call: Call, decided: Decision | None) -> tuple[Place, 
     is_same_line = others.call is not None and others.call.site.identity == call.site.identity
     outermost = fork.depth if fork and fork.stack == callers.stack else 0 if is_same_line else depth
     by_hook = blame.cause == Cause.UNEVEN_STEPS and call.site.origin
-    lines.append((owner, own_line if by_hook else helpers.line_of(history, call, outermost)))
+    lines.append((owner, own_line if by_hook else helpers.line_of(callers, outermost)))
     # The outermost line that only the callers ran, for a collective that is deep in the user's code.
     lines.append((callers.rank, next(iter(user_frames(callers.stack[depth:])), None)))
 
@@ -116,5 +116,5 @@ def _places(blame: Blame, call: Call, decided: Decision | None) -> tuple[Place, 
         failure = history.ranks[others.rank].failure
         lines.append((others.rank, innermost_user_frame(failure.stack) if failure else None))
     elif others.call.site.origin or not frameworks.own_doing(others.stack):
-        lines.append((others.rank, helpers.line_of(history, others.call, outermost)))
+        lines.append((others.rank, helpers.line_of(others, outermost)))
     return places_of([*lines, (callers.rank, own_line)])

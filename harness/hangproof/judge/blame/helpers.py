@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from hangproof.judge.blame.rank_set import RankSet
 from hangproof.model.frames import Frame, Stack
-from hangproof.model.history import Call, History
+from hangproof.model.history import History
 from hangproof.model.operations import is_named_like_a_collective
 
 # Frames that only hand a call on, from one function of the user's to another.
@@ -16,9 +17,10 @@ _TRANSPARENT = (
 _ENTRY_FRAMES = 3  # of a library, among which is the function that the user called. The rest are decorators
 
 
-def line_of(history: History, call: Call, outermost: int = 0) -> Frame | None:
-    """The line that a colleague would point at. It is in the frame at depth `outermost`, or further in."""
-    stack = call.site.stack
+def line_of(these: RankSet, outermost: int = 0) -> Frame | None:
+    """The line of their call that a colleague would point at: in the frame at depth `outermost`, or further in."""
+    history, call, stack = these.history, these.call, these.stack
+    assert call is not None
     users = [depth for depth, frame in enumerate(stack) if not frame.library]
     if call.site.origin or not users:
         return call.site.user_frame

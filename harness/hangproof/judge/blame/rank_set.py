@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain, takewhile
 
 from hangproof import frameworks
+from hangproof.judge.blame import launches
 from hangproof.model.causes import DivergenceCause
 from hangproof.model.frames import Frame, Stack
 from hangproof.model.history import Call, History
@@ -33,7 +34,7 @@ class RankSet:
 
     @property
     def stack(self) -> Stack:
-        return self.call.site.stack if self.call else ()
+        return self._after_launch(self.call.site.stack) if self.call else ()
 
     @property
     def forwards(self) -> int:
@@ -53,7 +54,15 @@ class RankSet:
     @property
     def previous(self) -> Stack:
         """The stack of their previous call."""
-        return self.earlier[-1].site.stack if self.earlier else ()
+        return self._after_launch(self.earlier[-1].site.stack) if self.earlier else ()
+
+    @cached_property
+    def _launch(self) -> Stack:
+        return launches.own_frames(self.history, self.rank)
+
+    def _after_launch(self, stack: Stack) -> Stack:
+        """So that one depth means the same in both sets' stacks."""
+        return stack[len(self._launch) :] if stack[: len(self._launch)] == self._launch else stack
 
     @property
     def exception(self) -> Raised | None:
