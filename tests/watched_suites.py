@@ -54,6 +54,13 @@ EXPECTED = {
         "test_a_pool_of_its_own": ("failure", DEADLOCK),
         "test_after": PASSED,
     },
+    "own_rank": {
+        "test_default_group": ("failure", DEADLOCK),
+        "test_subgroup": ("failure", DEADLOCK),
+        "test_ddp": ("failure", "rank 0 called all_reduce (in DDP's backward), which rank 1 never called"),
+        "test_setup": ("error", DEADLOCK),
+        **{f"test_after_{name}": PASSED for name in ("default_group", "subgroup", "ddp", "setup")},
+    },
     "lasting": {
         "test_hangs_beside_the_pools": ("failure", DEADLOCK),
         "test_the_pool_is_spared": PASSED,

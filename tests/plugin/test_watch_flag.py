@@ -57,6 +57,11 @@ def test_a_hung_test_fails_alone(tmp_path, warm_python):
     assert described["replay"] == "pytest test_hanging.py::test_spawn"
 
 
+@pytest.mark.slow
+def test_a_hung_pytest_lets_go_of_its_groups_and_its_port(tmp_path, warm_python):
+    run_suite(tmp_path, "own_rank", python=warm_python, stall=10).check(EXPECTED["own_rank"])
+
+
 @pytest.mark.parametrize(
     "args",
     [pytest.param([], marks=pytest.mark.slow), pytest.param(["-n1"], marks=pytest.mark.exhaustive)],

@@ -22,7 +22,7 @@ from hangproof.launch.board import SIGNAL
 from hangproof.model.ownership import library_of
 from hangproof.model.suite import Awaits, Judgement, Processes, Step
 from hangproof.plugin import outcomes
-from hangproof.plugin.watch import interrupts, verdicts, workers
+from hangproof.plugin.watch import interrupts, own_groups, verdicts, workers
 from hangproof.plugin.watch.connection import Connection
 from hangproof.plugin.watch.relay import Relay
 from hangproof.rank.state import state
@@ -56,6 +56,7 @@ class Watch:
         self._renewal = Renewal.NOTHING
         self._has_lost_ranks = False  # ranks have been killed, and the suite may yet wait for them
         self._is_rank = False  # pytest itself was one of those
+        self._has_left_groups = False  # and their Python objects have yet to be freed
         self._judgements: list[Judgement] = []  # that no report has had yet
         self._hangs: list[Judgement] = []  # of this test
         self._told: set[tuple[str, str]] = set()  # the folder and summary of verdicts on ranks that still run
@@ -161,6 +162,9 @@ class Watch:
             terminalreporter.write_line(printed)
 
     def _begin_test(self, item: pytest.Item | None) -> None:
+        if self._has_left_groups:  # not sooner, as pytest holds the last test's frames until it has ended
+            self._has_left_groups = False
+            own_groups.free()
         self._item, self._hangs, self._reported = item, [], 0
         self._step = Step(self._step.number, self._step.test + 1, item.nodeid if item else "")
         self._step = self._step._replace(may_hang=bool(item and item.get_closest_marker("unwatched")))
@@ -303,8 +307,8 @@ class Watch:
                 item.session._setupstate.teardown_exact(None if renewal else nextitem)
         finally:
             if self._hangs and self._is_rank:
-                with contextlib.suppress(Exception):  # the test may have seen to that
-                    sys.modules["torch.distributed"].destroy_process_group()
+                own_groups.leave()
+                self._has_left_groups = True
 
     def _pass_on_verdicts(self, report: pytest.TestReport) -> None:
         has_failed = report.failed and not self._hangs
