@@ -24,7 +24,7 @@ test: install
 
 # Three at a time, as many of these wait for a limit to run out.
 test-full: install
-	$(BIN)/pytest -n 3 --dist worksteal -m "slow and not releases"
+	$(BIN)/pytest -n 3 --dist worksteal -m "slow and not (exhaustive or releases)"
 
 test-exhaustive: install $(EXTRA)
 	$(BIN)/pytest -n 2 -m exhaustive

@@ -39,8 +39,8 @@ def pytest_collection_modifyitems(items):
 
 
 def tier_of(item):
-    if item.path.parent.name == "examples":
-        return "slow"
+    if item.path.parent.name == "examples":  # tests/faults has the kills and torn writes that they use
+        return "exhaustive"
     if item.path.parent.name != "hangproof_repros":
         return None
     scenario = item.callspec.params["scenario"]

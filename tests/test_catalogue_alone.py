@@ -50,6 +50,7 @@ dist.barrier()
 """
 
 
+@pytest.mark.exhaustive
 def test_torchs_race_at_exit_is_not_taken_for_a_fix_that_failed(tmp_path, monkeypatch):
     (tmp_path / "race.py").write_text(LOSES_THE_RACE)
     monkeypatch.setattr(catalogue, "SCRIPTS", tmp_path)

@@ -265,7 +265,7 @@ def test_lightnings_hooks_metrics_and_checkpoints(run_job):
     assert [path.name for path in Path().glob("*.ckpt")] == ["epoch=0.ckpt"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_same_through_watch_and_explain(tmp_path):
     launch = by_shell(write_job(tmp_path, LOOP))
     done = command("watch", "--fault", "kill:rank=1,nth=3", "--out", "out", "--", *launch, cwd=tmp_path)

@@ -59,7 +59,7 @@ def test_each_row_has_a_test():
         assert test in EXPECTED[suite]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ported_tests_run_beside_watched_ones(tmp_path, warm_python):
     for number, example in enumerate(re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S)):
         (tmp_path / f"test_example_{number}.py").write_text(example)

@@ -20,7 +20,7 @@ def test_a_rank_is_recorded_in_its_new_program(run_job):
     assert_names_the_marked_line(verdict)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_watched_job_that_starts_its_second_phase_by_exec_passes(watch, tmp_path):
     body = """
         import torch.distributed as dist

@@ -193,7 +193,7 @@ def slow_share(folder):
 @pytest.mark.parametrize(
     ("ending", "outcome"), [("", "pass"), ("dist.send(x, 1 - rank)\n", "hang")], ids=["correct", "broken"]
 )
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_over_a_share_that_lags(warm_python, tmp_path, ending, outcome):
     body = "for step in range(100):\n    dist.all_reduce(x)\n    time.sleep(0.02 * (step % 2 == rank))\n"
     with slow_share(tmp_path), two_nodes(warm_python, tmp_path, body + ending, ["a", "b"]) as nodes:
