@@ -1,5 +1,6 @@
 import pytest
 
+from hangproof.model.history import State
 from hangproof.supervise.activity import Work
 from hangproof.supervise.timers import ProofTimer, StallTimer
 from histories import block, call, group_of, new_history
@@ -60,6 +61,19 @@ def test_cpu_time_beside_an_async_call_is_work_unless_nccl_may_spin(backend, is_
     if is_awaited:
         block(history, call(history, 0, "barrier", group_of(0, 1)))
     clock = StallTimer(10, lambda: {1: Work(by_main_thread=True)}, lambda ranks: "same")
+    assert (first_time(lambda now: clock.has_stalled(history, now)) is not None) == stalls
+
+
+@pytest.mark.parametrize(
+    ("is_batched", "peers_state", "stalls"),
+    [(True, State.CALLED, True), (True, State.ACCEPTED, False), (False, State.CALLED, False)],
+)
+def test_a_batch_may_spin_while_its_peer_connects(is_batched, peers_state, stalls):
+    history, group = new_history(2), group_of(0, 1, backend="nccl")
+    send = call(history, 0, "send", group, peer=1)
+    send.operation = send.operation._replace(is_batched=is_batched)
+    call(history, 1, "recv", group, peer=0, state=peers_state)
+    clock = StallTimer(10, lambda: {0: Work(by_main_thread=True)}, lambda ranks: "same")
     assert (first_time(lambda now: clock.has_stalled(history, now)) is not None) == stalls
 
 

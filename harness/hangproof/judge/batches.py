@@ -10,14 +10,22 @@ from hangproof.model.operations import P2P_OPS, Group
 from hangproof.model.verdict import Outcome
 
 
-def entered_messages(history: History) -> list[Call]:
+def _entered_messages(history: History) -> list[Call]:
     """The sends and recvs that a host has not come back from, as when it connects."""
     return [call for log in history.ranks.values() for call in log.entered_calls if call.op in P2P_OPS]
 
 
+def connecting_ranks(history: History) -> set[int]:
+    """Those whose hosts may be connecting for a message. A batch may do that as it ends, which has no record."""
+    entered = _entered_messages(history)
+    partners = (call.partner for call in entered if call.partner)
+    ending = [call for call in partners if call.operation.is_batched and not call.held_at]
+    return {call.rank for call in (*entered, *ending)}
+
+
 def diagnose(history: History) -> Finding | None:
     """For a job that has stalled. Other backends allow both of these, but there no host stays in its call."""
-    entered = entered_messages(history) if history.is_complete and not history.absent else []
+    entered = _entered_messages(history) if history.is_complete and not history.absent else []
     for call in entered:
         if (other := call.partner) and other.operation.is_batched != call.operation.is_batched:
             ends = (call, other) if call.operation.is_batched else (other, call)

@@ -247,10 +247,7 @@ def _is_waiting_for_devices(history: History, work: Mapping[int, Work]) -> bool:
 def _may_spin(history: History, waits: list[Wait]) -> set[int]:
     """The ranks whose hosts may be waiting for NCCL, which takes a whole core."""
     awaited = {rank for wait in waits for rank in wait_graph.missing_ranks(history, wait.call)}
-    connecting = {
-        *nccl_startup.first_calls(history),
-        *(call.rank for call in batches.entered_messages(history)),
-    }
+    connecting = {*nccl_startup.first_calls(history), *batches.connecting_ranks(history)}
     return connecting | {
         rank
         for rank, call in wait_graph.pending_calls(history).items()
