@@ -10,11 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hangproof.plugin import gpus
 from live_jobs import attach, needs_ptrace, ranks_in, running
 from support import HANGPROOF, TWO_RANKS, report_in, wait_until
 
 pytestmark = [pytest.mark.exhaustive, needs_ptrace]
-BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.multigpu)]
 
 # It trains for STEPS steps, or until there is a file `stop`. With PAUSE, rank 1 waits once for the pipe `go`.
 # PACE keeps the number of steps down, as they are all run again.
@@ -54,6 +54,13 @@ os._exit(0)
 """
 
 
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.multigpu)])
+def backend(request):
+    if request.param == "nccl":
+        gpus.require(request.config, 2)
+    return request.param
+
+
 @contextlib.contextmanager
 def training(folder, backend, steps, **variables):
     folder.mkdir(exist_ok=True)
@@ -83,7 +90,6 @@ def _lines(file):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_100_attaches_to_a_working_job(backend, tmp_path, warm_command):
     with training(tmp_path, backend, 10**9, PACE="0.03") as (launcher, _):
         for number in range(100):
@@ -93,7 +99,6 @@ def test_100_attaches_to_a_working_job(backend, tmp_path, warm_command):
     assert_same_losses_as_undisturbed(tmp_path, backend)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_injecting_imports_nothing_in_the_rank(backend, tmp_path):
     with training(tmp_path, backend, 10, PAUSE="1") as (launcher, _):
         assert attach("--inject", launcher.pid, cwd=tmp_path)["culprit_ranks"] == [1]

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from hangproof.plugin import gpus
 from live_jobs import attach, needs_ptrace, ranks_in, running
 from support import HANGPROOF, TWO_RANKS, by_shell, marked_lines, report_in
 
@@ -137,7 +138,8 @@ SLOW_STEPS = {
 
 @pytest.mark.multigpu
 @pytest.mark.parametrize("step", SLOW_STEPS.values(), ids=SLOW_STEPS)
-def test_hosts_that_spin_behind_a_long_kernel_are_no_hang(step, tmp_path):
+def test_hosts_that_spin_behind_a_long_kernel_are_no_hang(step, tmp_path, pytestconfig):
+    gpus.require(pytestconfig, 2)
     (tmp_path / "job.py").write_text(ON_GPUS + step)
     with running([*TWO_RANKS, "job.py"], tmp_path) as launcher:
         ranks_in(tmp_path, 2)
