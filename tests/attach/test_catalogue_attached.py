@@ -22,8 +22,9 @@ RANK_IS_NOT_HELD = {
     ("new_group_members_only", "nccl"),
     ("swallowed_exception", "nccl"),
 }
-# A host that waits for its GPU on a line with no collective before it may be waiting for a long kernel.
-NEEDS_THE_RECORDER = {("threads_share_group", "nccl")}
+# A host that waits for its GPU on a line with no collective before it, or in the same barrier as its peer,
+# may be waiting for a long kernel.
+NEEDS_THE_RECORDER = {("threads_share_group", "nccl"), ("class_missing_from_shard", "nccl")}
 
 
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.multigpu)])
