@@ -118,7 +118,7 @@ def _failed_or_stuck(history: History, ending: Ending) -> Finding | None:
         or nccl_startup.first_collective(history, ending)
         or watchdog.unexplained(history, overdue)
         or _deadlocked(history, ending)
-        or _crashed_for_a_peer(history)
+        or _crashed_for_a_peer(history, ending)
         or _still_running(history, ending)
     )
 
@@ -146,7 +146,10 @@ def _deadlocked(history: History, ending: Ending) -> Finding | None:
     return deadlocks.diagnose(history, ending)
 
 
-def _crashed_for_a_peer(history: History) -> Finding | None:
+def _crashed_for_a_peer(history: History, ending: Ending) -> Finding | None:
+    raised = [log.failure for log in history.ranks.values() if log.failure]
+    if ending.reason == "unknown" and raised and all(map(frameworks.is_lost_peer, raised)):
+        return None  # the ranks are killed with their supervisor, and the last may see the first go
     found = failures.crash(history, own_fault=False)
     return found and replace(found, certain=not history.absent)
 
