@@ -38,6 +38,8 @@ def add_parser(commands: Commands) -> None:
 
 def explain(options: argparse.Namespace) -> int:
     gc.disable()  # a large job's history is millions of objects, and none of them is garbage
+    # Until it has seen a large block freed, glibc gives each ledger's buffers back to the kernel, and asks again.
+    bytes(16 << 20)
     try:
         return _explain(options)
     finally:

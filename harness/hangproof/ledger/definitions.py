@@ -25,10 +25,6 @@ def decode(line: bytes) -> tuple[int, str, Any]:
     return (entry["id"], *_value(entry))
 
 
-def joins_the_job(site: CallSite) -> bool:
-    return any(frame.library == "torch" and frame.function == "init_process_group" for frame in site.stack)
-
-
 def after_joining(site: CallSite, joined: Stack) -> CallSite:
     """The site with its `launch_depth`. `joined` is the stack with which its rank joined the job."""
     pairs = zip(site.stack, joined, strict=False)

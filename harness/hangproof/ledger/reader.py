@@ -139,7 +139,7 @@ class Reader:
     def _define(self, number: int, kind: str, value: Any) -> None:
         if kind == "site":
             self._sites[number] = definitions.after_joining(value, self._joined)
-            if not self._joined and definitions.joins_the_job(value):
+            if not self._joined and value.joins_the_job:
                 self._joined = value.stack
             self.new_files |= value.files
         elif kind == "operation":

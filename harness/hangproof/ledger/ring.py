@@ -7,12 +7,16 @@ import functools
 import os
 import sys
 from array import array
+from collections.abc import Iterator
+from typing import Literal
 
 from hangproof.ledger.records import CAPACITY, RECORD
 
 Record = tuple[int, int, int, int, int, int, int, float, int]
 _SIZE = RECORD.size
 _KIND_AT = 8
+_LOW_BITS = 0xFFFFFFFF
+_PIECE = 1024  # records to read at once. Much more, and each read would get fresh memory from the kernel
 
 
 def read_after(path: str, position: int) -> bytes:
@@ -22,12 +26,7 @@ def read_after(path: str, position: int) -> bytes:
     except OSError:
         return b""
     try:
-        first = _first_surviving(fd, position)
-        # A record that was whole in one read is whole in the next, however the bytes were copied.
-        data = _run_from(fd, first, CAPACITY)
-        if data == os.pread(fd, len(data), (first - 1) % CAPACITY * _SIZE):
-            return data
-        return _run_from(fd, first, len(data) // _SIZE)
+        return b"".join(_pieces_from(fd, _first_surviving(fd, position)))
     except OSError:
         return b""
     finally:
@@ -57,52 +56,60 @@ def kinds(data: bytes) -> bytes:
     return data[_KIND_AT::_SIZE]
 
 
+def column(data: bytes, offset: int, code: Literal["H", "I", "q", "Q"]) -> array[int]:
+    """One field of every record."""
+    size = array(code).itemsize
+    words = array(code)
+    words.frombytes(memoryview(data)[offset : len(data) - _SIZE + offset + size] if data else b"")
+    words = words[:: _SIZE // size]
+    if sys.byteorder == "big":
+        words.byteswap()
+    return words
+
+
 def _first_surviving(fd: int, position: int) -> int:
     wanted = position + 1
     if first_number(os.pread(fd, _SIZE, position % CAPACITY * _SIZE)) <= wanted:
         return wanted
     pairs = zip(*_numbers(os.pread(fd, CAPACITY * _SIZE, 0)), strict=True)
-    newest = max((number for number, again in pairs if number & 0xFFFFFFFF == again), default=0)
+    newest = max((number for number, again in pairs if number & _LOW_BITS == again), default=0)
     return max(wanted, min(newest, 1 << 62) - CAPACITY * 7 // 8)  # leave a live writer some room
 
 
-def _run_from(fd: int, number: int, limit: int) -> bytes:
-    parts, end, chunk = [], number + limit, 32
+def _pieces_from(fd: int, number: int) -> Iterator[bytes]:
+    """The whole records from this one on. The first piece is small, as most reads of a live ring find few."""
+    end, wanted = number + CAPACITY, _PIECE // 8
     while number < end:
-        place, chunk = (number - 1) % CAPACITY, chunk * 8
-        wanted = min(chunk, CAPACITY - place, end - number)
-        data = os.pread(fd, wanted * _SIZE, place * _SIZE)
-        whole = _count_whole(data, number)
-        parts.append(data[: whole * _SIZE])
-        number += whole
-        if whole < wanted:
-            break
-    return b"".join(parts)
+        place = (number - 1) % CAPACITY
+        wanted = min(wanted, CAPACITY - place, end - number)
+        seen = _whole(os.pread(fd, wanted * _SIZE, place * _SIZE), number)
+        # A record that was whole in one read is whole in the next, however the bytes were copied.
+        again = os.pread(fd, len(seen), place * _SIZE)
+        piece = seen if again == seen else _whole(again, number)
+        yield piece
+        if len(piece) < wanted * _SIZE:
+            return
+        number, wanted = number + wanted, _PIECE
 
 
-def _count_whole(data: bytes, first: int) -> int:
+def _whole(data: bytes, first: int) -> bytes:
+    """As many records as are whole, and count up from `first`."""
     numbers, again = _numbers(data)
-    expected = range(first, first + len(numbers))
-    longer = range(first, first + (len(numbers) | 255))  # so that rings of about one length share the answer
-    if longer.stop <= 1 << 32 and [numbers, again] == [each[: len(numbers)] for each in _counting(longer)]:
-        return len(numbers)
-    triples = zip(expected, numbers, again, strict=True)
-    return next(
-        (n - first for n, number, low in triples if number != n or low != n & 0xFFFFFFFF), len(numbers)
-    )
+    count = len(numbers)
+    if not (count and numbers[-1] == first + count - 1 and (numbers, again) == _counting(first, count)):
+        pairs = enumerate(zip(numbers, again, strict=True), first)
+        count = next((n - first for n, pair in pairs if pair != (n, n & _LOW_BITS)), count)
+    return data[: count * _SIZE]
 
 
-@functools.lru_cache(maxsize=8)
-def _counting(numbers: range) -> tuple[array[int], array[int]]:
+@functools.lru_cache(maxsize=CAPACITY // _PIECE)
+def _counting(first: int, count: int) -> tuple[array[int], array[int]]:
     """What `_numbers` gives for whole records. Most ranks' rings are read in the same pieces."""
-    return array("Q", numbers), array("I", numbers)
+    numbers = range(first, first + count)
+    return array("Q", numbers), array("I", [number & _LOW_BITS for number in numbers])
 
 
 def _numbers(data: bytes) -> tuple[array[int], array[int]]:
     """The first and the last field of each record."""
     data = data[: len(data) - len(data) % _SIZE]
-    columns = array("Q", data)[:: _SIZE // 8], array("I", data)[_SIZE // 4 - 1 :: _SIZE // 4]
-    if sys.byteorder == "big":
-        for column in columns:
-            column.byteswap()
-    return columns
+    return column(data, 0, "Q"), column(data, _SIZE - 4, "I")

@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import functools
 import re
-import sys
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 from struct import Struct
-from typing import Literal
 
 from hangproof.ledger import ring
 from hangproof.ledger.records import (
@@ -38,6 +36,7 @@ from hangproof.model.packed_history import PackedHistory, Share, Stretch
 SHORTEST = 64  # records. Fewer are quicker to read one by one
 _SIZE = RECORD.size
 _THREAD_AT, _SITE_AT, _DETAIL_AT, _INDEX_AT, _COUNT_AT = 10, 12, 16, 20, 28
+_COUNT = Struct("<q")
 _STATES = {ACCEPTED: State.ACCEPTED, RETURNED: State.DONE, DROPPED: State.DROPPED}
 _ABOUT_A_CALL = (*_STATES, WAITING, HELD)
 _ROUTINE = bytes((CALLED, *_ABOUT_A_CALL, FORWARD, LOADER, STEP, EPOCH))
@@ -46,10 +45,8 @@ _IS_ABOUT_A_CALL = bytes(kind in _ABOUT_A_CALL for kind in range(256))  # for `b
 
 def find(data: bytes) -> Iterator[slice]:
     """The bytes of each long stretch of routine records."""
-    if sys.byteorder == "big":  # columns are read in the machine's own order
-        return
-    kinds, threads = ring.kinds(data), _column(data, _THREAD_AT, "H")
-    if any(threads.tobytes().strip(b"\0")):
+    kinds, threads = ring.kinds(data), ring.column(data, _THREAD_AT, "H")
+    if threads.tobytes() != bytes(2 * len(threads)):
         kinds = bytes(0 if thread else kind for kind, thread in zip(kinds, threads, strict=True))
     for match in re.finditer(b"[%s]+" % re.escape(_ROUTINE), kinds):
         if match.end() - match.start() >= SHORTEST:
@@ -84,18 +81,16 @@ class Outline:
 
 
 @functools.lru_cache(maxsize=64)
-def _layouts(kinds: bytes) -> tuple[Struct, Struct]:
-    """One that picks out the call's number from each record that is about a call, and one that picks the calls."""
-    skip, number = f"{_SIZE}x", f"{_INDEX_AT}xq{_SIZE - _COUNT_AT}x"
-    return (
-        Struct("<" + "".join(number if kind in _ABOUT_A_CALL else skip for kind in kinds)),
-        Struct("<" + "".join(f"{_SIZE}s" if kind == CALLED else skip for kind in kinds)),
-    )
+def _call_records(kinds: bytes) -> Struct:
+    """Picks the CALLED records out of a stretch."""
+    return Struct("<" + "".join(f"{_SIZE}s" if kind == CALLED else f"{_SIZE}x" for kind in kinds))
 
 
-@functools.lru_cache(maxsize=64)
-def _places(numbers: tuple[int, ...], first: int) -> tuple[int, ...]:
-    return tuple([number - first for number in numbers])
+@functools.lru_cache(maxsize=128)
+def _outline_from(first: int, kinds: bytes, indexes: bytes) -> Outline | None:
+    """Many ranks have the very same record numbers. More have them from another start, and share `_outline`."""
+    numbers = compress(array("q", indexes), kinds.translate(_IS_ABOUT_A_CALL))
+    return _outline(kinds, tuple([number - first for number in numbers]))
 
 
 @functools.lru_cache(maxsize=64)
@@ -193,32 +188,27 @@ def pack(
     """Pack routine records, without adding them to the history. None if they have to be read one by one."""
     sites, operations = defined
     first, kinds = ring.first_number(data), ring.kinds(data)
-    calls_named, call_records = _layouts(kinds)
-    outline = _outline(kinds, _places(calls_named.unpack(data), first))
+    outline = _outline_from(first, kinds, ring.column(data, _INDEX_AT, "q").tobytes())
     if outline is None:
         return None
-    if not sites.keys() >= set(map(_column(data, _SITE_AT, "I").__getitem__, outline.waits)) - {0}:
+    if outline.waits and not sites.keys() >= _sites_of_waits(data, outline):
         return None
 
-    called = b"".join(call_records.unpack(data))
-    site_ids, operation_ids = (
-        _column(called, _SITE_AT, "I").tolist(),
-        _column(called, _DETAIL_AT, "I").tolist(),
-    )
-    keys = zip(
-        operation_ids, _column(called, _COUNT_AT, "q").tolist(), site_ids, outline.forwards, strict=False
-    )
+    called = b"".join(_call_records(kinds).unpack(data))
+    operation_ids = ring.column(called, _DETAIL_AT, "I")
+    counts, site_ids = ring.column(called, _COUNT_AT, "q"), ring.column(called, _SITE_AT, "I")
+    keys = zip(operation_ids, counts, site_ids, outline.forwards, strict=False)
     known = _Specimens(lambda op, count, site, n: history.specimen(operations[op], count, sites[site], n))
     try:
         specimens = list(map(known.__getitem__, keys))
     except KeyError:
         return None
 
-    shares = _by_group(operations, operation_ids, _column(called, _INDEX_AT, "q").tobytes())
+    used = {key: operations[key] for key, *_ in known}
+    shares = _by_group(used, operation_ids.tobytes(), ring.column(called, _INDEX_AT, "q").tobytes())
     if shares is None:
         return None
-    counts = _column(data, _COUNT_AT, "q").__getitem__
-    steps, epochs = [step, *map(counts, outline.steps)], [epoch, *map(counts, outline.epochs)]
+    steps, epochs = [step, *_counts_at(data, outline.steps)], [epoch, *_counts_at(data, outline.epochs)]
     packed = Packed(rank, first, outline, called, steps, epochs, specimens)
     return packed, Stretch(specimens, list(dict.fromkeys(known.values())), shares, packed.unpack)
 
@@ -234,20 +224,27 @@ class _Specimens(dict[tuple[int, int, int, int], Call]):
         return specimen
 
 
-def _by_group(
-    operations: Mapping[int, Operation], ids: Sequence[int], numbers: bytes
-) -> dict[Group, Share] | None:
+def _by_group(used: Mapping[int, Operation], ids: bytes, numbers: bytes) -> dict[Group, Share] | None:
+    """`used` has the calls' operations, by id, as they first appear."""
     # Groups are counted as they first appear, so that ranks in different groups of a mesh share the answer.
     groups: dict[Group, int] = {}
-    index_of = {
-        key: groups.setdefault(operations[key].group, len(groups)) if operations[key].is_collective else -1
-        for key in dict.fromkeys(ids)
-    }
-    shares = _shares(tuple(map(index_of.__getitem__, ids)), numbers)
+    index_of = tuple(
+        (key, groups.setdefault(operation.group, len(groups)) if operation.is_collective else -1)
+        for key, operation in used.items()
+    )
+    shares = _shares(_group_indexes(ids, index_of), numbers)
     return None if shares is None else {group: shares[index] for group, index in groups.items()}
 
 
-def _column(data: bytes, offset: int, code: Literal["H", "I", "q"]) -> memoryview[int]:
-    """One field of every record, without a copy."""
-    size = array(code).itemsize
-    return memoryview(data)[offset : len(data) - _SIZE + offset + size].cast(code)[:: _SIZE // size]
+@functools.lru_cache(maxsize=64)
+def _group_indexes(ids: bytes, index_of: tuple[tuple[int, int], ...]) -> tuple[int, ...]:
+    return tuple(map(dict(index_of).__getitem__, array("I", ids)))
+
+
+def _sites_of_waits(data: bytes, outline: Outline) -> set[int]:
+    sites = ring.column(data, _SITE_AT, "I")
+    return {sites[place] for place in outline.waits} - {0}
+
+
+def _counts_at(data: bytes, places: Iterable[int]) -> list[int]:
+    return [_COUNT.unpack_from(data, place * _SIZE + _COUNT_AT)[0] for place in places]

@@ -51,6 +51,12 @@ class CallSite:
         return frozenset(frame.file for frame in self.stack + self.origin)
 
     @cached_property
+    def joins_the_job(self) -> bool:
+        return any(
+            frame.library == "torch" and frame.function == "init_process_group" for frame in self.stack
+        )
+
+    @cached_property
     def user_frame(self) -> Frame | None:
         return innermost_user_frame(self.origin) or innermost_user_frame(self.stack)
 

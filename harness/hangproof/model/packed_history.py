@@ -21,7 +21,7 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, filterfalse, islice, takewhile
 from typing import NamedTuple
 
@@ -54,6 +54,16 @@ class Stretch:
 
     def __len__(self) -> int:
         return len(self.specimens)
+
+    def shortened(self, length: int) -> Stretch:
+        kept = self.specimens[:length]
+        lost = set(self.specimens[length:])
+        for specimen in kept:  # in a loop, the first turn has them all
+            lost.discard(specimen)
+            if not lost:
+                break
+        distinct = [specimen for specimen in self.distinct if specimen not in lost]
+        return Stretch(kept, distinct, self.shares, self.unpack, self.made)
 
     def call(self, index: int) -> Call:
         if index not in self.made:
@@ -94,8 +104,7 @@ class PackedCalls:
             last = self._parts.pop()
             count -= len(last) if isinstance(last, Stretch) else 1
             if count < 0 and isinstance(last, Stretch):
-                kept = last.specimens[:-count]
-                self._parts.append(replace(last, specimens=kept, distinct=dict.fromkeys(kept)))
+                self._parts.append(last.shortened(-count))
 
     def __len__(self) -> int:
         return self._length
@@ -130,10 +139,16 @@ class PackedCalls:
             else:
                 yield part
 
-    def every_specimen(self) -> list[Call]:
-        """One for each call that was ever added."""
-        parts = (part.specimens if isinstance(part, Stretch) else (part,) for part in self._parts)
-        return list(chain.from_iterable(parts))
+    def classify(self, kind_of: Callable[[Call], int]) -> tuple[int, ...]:
+        """The kind of each call that was ever added. Each specimen is asked about as it first appears."""
+        kinds: list[int] = []
+        for part in self._parts:
+            if isinstance(part, Stretch):
+                known = {specimen: kind_of(specimen) for specimen in part.distinct}
+                kinds += map(known.__getitem__, part.specimens)
+            else:
+                kinds.append(kind_of(part))
+        return tuple(kinds)
 
     def skipping_to(self, starts: Mapping[Group, int]) -> Iterator[Call]:
         """In order, but for packed collectives that are numbered below their group's start."""
@@ -254,6 +269,7 @@ class PackedHistory(History):
 
     columns: dict[Group, dict[int, Column]] = field(default_factory=dict)  # by rank
     _specimens: dict[tuple[int, int, int, int], Call] = field(default_factory=dict)
+    _last_reached: dict[Group, range] = field(default_factory=dict)
 
     def specimen(self, operation: Operation, count: int, site: CallSite, forwards: int) -> Call:
         key = (id(operation), count, id(site), forwards)  # ranks share these objects, which are slow to hash
@@ -345,6 +361,8 @@ class PackedHistory(History):
 
     def _reach(self, group: Group, rank: int, numbers: range) -> None:
         columns, paired = self.columns[group], self.paired[group]
-        for seq in filterfalse(paired.__contains__, numbers):
-            paired[seq] = Row(columns, seq)
+        if numbers != self._last_reached.get(group):  # most ranks have the same
+            for seq in filterfalse(paired.__contains__, numbers):
+                paired[seq] = Row(columns, seq)
+            self._last_reached[group] = numbers
         self.next_seq[group][rank] = numbers.stop

@@ -26,7 +26,7 @@ def calls_after(history: History) -> Mapping[int, Iterable[Call]]:
     if not (isinstance(history, PackedHistory) and has_queued and packed):
         return logs
     roles: dict[int, dict[Group, int]] = {rank: {} for rank in packed}
-    orders = {rank: _order(calls.every_specimen(), roles[rank]) for rank, calls in packed.items()}
+    orders = {rank: _order(calls, roles[rank]) for rank, calls in packed.items()}
     distinct = set(orders.values())  # most ranks have the same
     length = _length(history, [[role for role in order if role != _NOT_QUEUED] for order in distinct], roles)
     starts = {order: _index_of(order, length) for order in distinct}
@@ -34,7 +34,7 @@ def calls_after(history: History) -> Mapping[int, Iterable[Call]]:
     return {**logs, **rest}
 
 
-def _order(specimens: list[Call], roles: dict[Group, int]) -> tuple[int, ...]:
+def _order(calls: PackedCalls, roles: dict[Group, int]) -> tuple[int, ...]:
     """The *role* of each call's group: its place among the rank's groups, which is the same all over a mesh."""
 
     def role_of(call: Call) -> int:
@@ -42,8 +42,7 @@ def _order(specimens: list[Call], roles: dict[Group, int]) -> tuple[int, ...]:
             return _NOT_QUEUED
         return roles.setdefault(call.group, len(roles)) if call.is_collective else _MESSAGE
 
-    known = {call: role_of(call) for call in dict.fromkeys(specimens)}
-    return tuple(map(known.__getitem__, specimens))
+    return calls.classify(role_of)
 
 
 def _length(history: PackedHistory, orders: list[list[int]], roles: dict[int, dict[Group, int]]) -> int:
