@@ -87,7 +87,7 @@ def _note_style(recorder: Recorder, model: Model, ddp: Any) -> None:
         model.is_uneven = True
         recorder.define("model style", model=model.id, style="join")
     hooks = getattr(ddp, "_comm_hooks", ()) if model.steps == 1 else ()
-    if any(getattr(hook, "__name__", "") == "post_localSGD_hook" for hook, _ in hooks):
+    if hooks and any(getattr(hook, "__name__", "") == "post_localSGD_hook" for hook, _ in hooks):
         recorder.define("model style", model=model.id, style="local SGD")
 
 

@@ -207,10 +207,10 @@ def _cache_call(
     queued = pending if type(pending) is async_calls.QueuedCall else None
     if not pending or not site or (queued and (queued.first or queued.has_blocking_wait or op == "barrier")):
         return
-    after = waits.at_end_of_backward if not queued and _is_ddps(op, caller) else None
+    is_ddps = not queued and _is_ddps(op, caller)
     is_sync = queued is not None and queued.is_sync
     cache.remember(
-        group, group_state, pending, after, operation, site, tag, count != UNKNOWN, bool(queued), is_sync
+        group, group_state, pending, operation, site, tag, count != UNKNOWN, bool(queued), is_sync, is_ddps
     )
 
 

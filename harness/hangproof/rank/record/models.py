@@ -6,6 +6,7 @@ No parameter is held here, not even weakly: that would keep its memory, or make 
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import weakref
 from collections import Counter
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from hangproof.ledger.writer import Writer
     from hangproof.rank.record.sites import Sites
 
+_PARAMETERS = operator.itemgetter("params")
 _MOST_CHECKSUM_LINES = 36_000  # of up to 650 bytes, so that call sites still fit among the definitions
 
 
@@ -98,7 +100,7 @@ class Models:
 
     def trained_by(self, optimizer: Any, afresh: bool = False) -> Trainee:
         trainee = self._trainees.get(optimizer) or self._trainees.setdefault(optimizer, Trainee())
-        sizes = (self._added, sum(len(group["params"]) for group in optimizer.param_groups))
+        sizes = (self._added, sum(map(len, map(_PARAMETERS, optimizer.param_groups))))
         if afresh or sizes != trainee.sizes:
             own = {id(each) for group in optimizer.param_groups for each in group["params"]}
             # A module that was wrapped again belongs to its latest wrapper.

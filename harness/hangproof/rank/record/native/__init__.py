@@ -18,7 +18,6 @@ from hangproof.rank.record.calls import GroupState, Pending
 from hangproof.rank.record.native import stored
 from hangproof.rank.record.native.recipe import MODULE, Recipe
 from hangproof.rank.record.native.recipe import path_for as path_for
-from hangproof.rank.record.recorder import Recorder
 from hangproof.rank.variables import OVERLAY
 
 SWITCH = "HANGPROOF_COMPILED"  # 0 leaves it unused, and unbuilt
@@ -28,7 +27,9 @@ wanted: list[Recipe] = []  # this process's, if it has to do without
 
 
 class CallCache(Protocol):
-    def connect(self, state: object, c10d_globals: object, count_threads: object, /) -> tuple[int, ...]:
+    def connect(
+        self, state: object, c10d_globals: object, count_threads: object, queue_callback: object, /
+    ) -> tuple[int, ...]:
         """Give it the process's state. It returns the constants of the record format that it was built with."""
 
     def fields(self) -> list[tuple[str, str]]:
@@ -53,13 +54,13 @@ class CallCache(Protocol):
         group: object,
         group_state: GroupState,
         pending: Pending,
-        after_accepted: Callable[[Recorder, Pending], None] | None,
         operation: int,
         site: int,
         tag: int | None,
         is_sized: bool,
         is_queued: bool,
         is_sync: bool,
+        is_ddps: bool,
         /,
     ) -> None:
         """Cache the call that it has just passed on to the Python kernel, on this thread."""
@@ -96,7 +97,10 @@ def connect(path: str, state: object) -> CallCache:
     assert spec
     cache: CallCache = importlib.util.module_from_spec(spec)
     kinds = (records.CALLED, records.ACCEPTED, records.WAITING, records.RETURNED, records.HELD)
-    built_with = cache.connect(state, vars(torch.distributed.distributed_c10d), other_threads.count)
+    queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+    built_with = cache.connect(
+        state, vars(torch.distributed.distributed_c10d), other_threads.count, queue_callback
+    )
     if built_with != (*kinds, records.CAPACITY, records.RECORD.size):
         raise ImportError("it was built for another format of records")
     return cache

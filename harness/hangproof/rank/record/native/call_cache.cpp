@@ -34,7 +34,7 @@ struct __attribute__((packed)) Record {
   X(ProcessState, recorder) X(ProcessState, intercept)                                                  \
   X(Recorder, writer) X(Recorder, local) X(Recorder, started) X(Recorder, capture)                      \
   X(Recorder, restate_at) X(Recorder, note) X(Recorder, rejected)                                       \
-  X(Recorder, waited) X(Recorder, sites)                                                                \
+  X(Recorder, waiting) X(Recorder, waited) X(Recorder, sites)                                           \
   X(Sites, at)                                                                                          \
   X(PerThread, state)                                                                                   \
   X(ThreadState, number) X(ThreadState, last) X(ThreadState, options) X(ThreadState, label)             \
@@ -89,10 +89,10 @@ struct Gil {
 
 struct CachedCall {
   Ref group;  // a weak reference. While it is alive, no other group has the address that is in the key
-  Ref group_state, pending, after;
+  Ref group_state, pending;
   uint32_t operation, site;
   int64_t tag;  // of a send or a recv, which has no sequence number
-  bool is_p2p, sized, queues, is_sync;
+  bool is_p2p, sized, queues, is_sync, is_ddps;
 };
 
 struct Ledger {
@@ -132,7 +132,7 @@ struct Ledger {
 };
 
 // None of these is ever freed: another thread may be in a call, and exit has no GIL to free them with.
-PyObject *process_state, *count_threads;
+PyObject *process_state, *count_threads, *queue_callback;
 PyObject* c10d_globals;  // only compared, to tell whether torch.distributed itself is the caller
 Ledger* latest;
 thread_local std::string missed_key;  // the key of the call that this thread has handed to Python
@@ -193,6 +193,39 @@ int64_t measure(const c10::IValue& value, const at::Tensor*& last) {
   return total;
 }
 
+int64_t number_of(const Ref& pending) { return PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 0)); }
+
+// False if it has to be left to Python.
+bool write_waiting(const Ledger& ledger, const Ref& thread, const Ref& pending, uint32_t site) {
+  const int64_t timeout_ms = PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 1));
+  const uint32_t other_threads = Ref(PyObject_CallNoArgs(count_threads)).number();
+  return ledger.write(WAITING, thread, site, other_threads, number_of(pending), timeout_ms);
+}
+
+// The next three are `at_end_of_backward` in waits.py.
+template <void (*action)(const Ledger&, const Ref&)>
+void at_end_of_backward(const Ref& pending) {
+  static PyMethodDef callback{"callback", [](PyObject* pending, PyObject*) -> PyObject* {
+    try {
+      if (const Ledger* ledger = active()) action(*ledger, Ref::to(pending));
+    } catch (const Failed&) {
+      return nullptr;
+    }
+    Py_RETURN_NONE;
+  }, METH_NOARGS, nullptr};
+  Ref(PyObject_CallOneArg(queue_callback, Ref(PyCFunction_New(&callback, pending))));
+}
+
+void after_ddps_wait(const Ledger& ledger, const Ref& pending) {
+  ledger.note(RETURNED, ledger.local[PerThread::state], number_of(pending));
+}
+
+void before_ddps_wait(const Ledger& ledger, const Ref& pending) {
+  if (!write_waiting(ledger, ledger.local[PerThread::state], pending, 0))
+    Ref(PyObject_CallOneArg(ledger.recorder[Recorder::waiting], pending));
+  at_end_of_backward<after_ddps_wait>(pending);
+}
+
 // A call that we have recorded, and are about to make.
 struct RecordedCall {
   Ledger* ledger;
@@ -209,8 +242,7 @@ struct RecordedCall {
         ledger->note(HELD, thread, number);
       }
     }
-    if (!cached.after.is_none())
-      Ref(PyObject_CallFunctionObjArgs(cached.after, ledger->recorder.get(), pending.get(), nullptr));
+    if (cached.is_ddps) at_end_of_backward<before_ddps_wait>(pending);
   }
 
   void rejected() const {
@@ -365,7 +397,6 @@ struct Method {
 };
 
 bool is_queued(const Ref& pending) { return !PyTuple_CheckExact(pending.get()); }
-int64_t number_of(const Ref& pending) { return PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 0)); }
 
 // As `start` in waits.py.
 PyObject* start(PyObject* parts, PyObject* args, PyObject* keywords) try {
@@ -451,14 +482,12 @@ PyObject* wait_for(PyObject* parts, PyObject* args, PyObject* keywords) try {
   const bool is_torch = PyEval_GetGlobals() == c10d_globals;
   const uint32_t site = is_torch ? 0 : site_of_wait(*ledger, frame);
   if (!is_torch && !site) return in_python();
-  const int64_t call = number_of(pending), timeout_ms = PyLong_AsLongLong(PyTuple_GET_ITEM(pending.get(), 1));
-  const uint32_t other_threads = Ref(PyObject_CallNoArgs(count_threads)).number();
-  if (!ledger->write(WAITING, thread, site, other_threads, call, timeout_ms)) return in_python();
+  if (!write_waiting(*ledger, thread, pending, site)) return in_python();
   const Ref result = checked(PyObject_Call(method.original, args, nullptr), [&] {
     Ref(PyObject_CallFunction(ledger->recorder[Recorder::waited], "OO", pending.get(), Py_True));
   });
   forget_work();
-  ledger->note(RETURNED, thread, call);
+  ledger->note(RETURNED, thread, number_of(pending));
   return release(result);
 } catch (const Failed&) {
   return nullptr;
@@ -478,11 +507,11 @@ PyObject* wrap_method(PyObject*, PyObject* args) try {
 }
 
 PyObject* remember(PyObject*, PyObject* args) try {
-  PyObject *group, *group_state, *pending, *after, *tag;
+  PyObject *group, *group_state, *pending, *tag;
   unsigned operation, site;
-  int sized, queues, is_sync;
-  if (!PyArg_ParseTuple(args, "OOO!OIIOppp", &group, &group_state, &PyTuple_Type, &pending, &after, &operation,
-                        &site, &tag, &sized, &queues, &is_sync))
+  int sized, queues, is_sync, is_ddps;
+  if (!PyArg_ParseTuple(args, "OOO!IIOpppp", &group, &group_state, &PyTuple_Type, &pending, &operation, &site,
+                        &tag, &sized, &queues, &is_sync, &is_ddps))
     return nullptr;
   const std::string key = std::exchange(missed_key, {});
   if (Ledger* ledger = key.empty() ? nullptr : active()) {
@@ -490,9 +519,9 @@ PyObject* remember(PyObject*, PyObject* args) try {
     ledger->cache.erase(key);
     const Ref weak(PyWeakref_NewRef(group, nullptr));
     const bool is_p2p = tag != Py_None;
-    ledger->cache.emplace(key, CachedCall{weak, Ref::to(group_state), Ref::to(pending), Ref::to(after),
-                                          operation, site, is_p2p ? PyLong_AsLongLong(tag) : 0, is_p2p,
-                                          !!sized, !!queues, !!is_sync});
+    ledger->cache.emplace(key, CachedCall{weak, Ref::to(group_state), Ref::to(pending), operation, site,
+                                          is_p2p ? PyLong_AsLongLong(tag) : 0, is_p2p, !!sized, !!queues,
+                                          !!is_sync, !!is_ddps});
   }
   Py_RETURN_NONE;
 } catch (const Failed&) {
@@ -519,7 +548,8 @@ PyObject* add_kernel(PyObject*, PyObject* args) {
 }
 
 PyObject* connect_to(PyObject*, PyObject* args) {
-  if (!PyArg_ParseTuple(args, "OOO", &process_state, &c10d_globals, &count_threads)) return nullptr;
+  if (!PyArg_ParseTuple(args, "OOOO", &process_state, &c10d_globals, &count_threads, &queue_callback))
+    return nullptr;
   Py_INCREF(args);
 #define INTERN(owner, name) if (!(owner::name = PyUnicode_InternFromString(#name))) return nullptr;
   FIELDS(INTERN)
