@@ -62,6 +62,9 @@ class Rank:
     def leave(self):
         self._ledger.write(records.RETURNED, index=self._open)
 
+    def move_another_thread(self):
+        self._ledger.write(records.FORWARD, thread=1)
+
     def exit(self, code=0):
         if code >= 0:
             self._ledger.write(records.EXITING)

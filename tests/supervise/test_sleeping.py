@@ -42,8 +42,14 @@ def polls_slept(job, *turns):
     return round((job.now - started) / POLL)
 
 
-def test_a_busy_job_is_still_read_several_times_a_second(job):
-    assert polls_slept(job, *[call] * 20) in (6, 7)
+def test_a_busy_job_is_still_read_every_second(job):
+    assert polls_slept(job, *[call] * 30) in (16, 17)
+
+
+def test_a_wait_of_all_ranks_that_ends_at_once_does_not_end_the_sleep(job):
+    for rank in job.ranks:
+        job.at(job.now + 2 * POLL + 0.002, rank.leave)
+    assert polls_slept(job, call, lambda rank: rank.enter("all_reduce", 3), call, call) == 5
 
 
 @pytest.mark.parametrize(
@@ -54,8 +60,16 @@ def test_a_busy_job_is_still_read_several_times_a_second(job):
         lambda rank: rank.enter("send", 4, 1 - rank.rank),
         lambda rank: (call(rank), rank.rank and rank.exit(1)),
         lambda rank: call(rank, 100),
+        lambda rank: rank.move_another_thread(),
     ],
-    ids=["all stand still", "one stands still", "all wait", "one exits", "the ring might wrap"],
+    ids=[
+        "all stand still",
+        "one stands still",
+        "all wait",
+        "one exits",
+        "the ring might wrap",
+        "only another thread moves",
+    ],
 )
 def test_the_sleep_ends_in_the_poll_in_which(job, turn):
     assert polls_slept(job, call, call, turn, call) == 3

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import struct
 from collections.abc import Iterable
 
-from hangproof.ledger import records, ring
+from hangproof.ledger import records
 from hangproof.ledger.reader import Reader
 
 _SIZE = records.RECORD.size
+_START = struct.Struct(f"<QBxH{_SIZE - 12}x")  # a record's number, kind and thread
 _AT_ONCE = 256  # records. A rank that writes more between two looks must be read before its ring wraps
 
 
@@ -17,6 +19,7 @@ class LedgerEnds:
     """What it says decides only when the ledgers are read, so a record that is half written does no harm."""
 
     def __init__(self, readers: Iterable[Reader]) -> None:
+        self.all_wait = False
         self._positions: dict[int, int] = {}  # by descriptor
         with contextlib.ExitStack() as files:
             for reader in readers:
@@ -25,15 +28,23 @@ class LedgerEnds:
                 self._positions[fd] = reader.position
             self.close = files.pop_all().close
 
-    def are_moving(self) -> bool:
-        """Whether each rank has written since the last look, and not all of them wait now."""
-        is_one_free = False
+    def have_moved(self) -> bool:
+        """Whether each rank's main thread has written since the last look. This also sets `all_wait`."""
+        self.all_wait = True
         for fd, position in self._positions.items():
             data = os.pread(fd, _AT_ONCE * _SIZE, position % records.CAPACITY * _SIZE)
-            numbers = memoryview(data)[: len(data) // _SIZE * _SIZE].cast("Q")[:: _SIZE // 8]
-            count = max(numbers, default=0) - position  # those from before the ring wrapped are lower
-            if not 0 < count < len(numbers):
+            number = position
+            has_main_moved = is_waiting = False
+            for found, kind, thread in _START.iter_unpack(data[: len(data) // _SIZE * _SIZE]):
+                if found != number + 1:
+                    break
+                number = found
+                if not thread:
+                    has_main_moved, is_waiting = True, kind == records.WAITING
+            else:
                 return False
-            self._positions[fd] = position + count
-            is_one_free |= ring.kinds(data)[count - 1] != records.WAITING
-        return is_one_free
+            if not has_main_moved:
+                return False
+            self._positions[fd] = number
+            self.all_wait &= is_waiting
+        return True

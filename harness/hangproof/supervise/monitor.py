@@ -35,7 +35,8 @@ _EXCHANGE_SECONDS = 0.1  # between saves, when the job spans nodes
 _SAVE_SECONDS = 1.0
 _KEPT_ATTEMPTS = 8
 _SETTLING_SECONDS = 2.0
-_LONGEST_SLEEP = 0.3
+_LONGEST_SLEEP = 0.8
+_FOR_A_WAIT_TO_END = 0.005  # all the ranks of a healthy job wait at once too, but mostly not for long
 
 
 class Monitor:
@@ -111,8 +112,8 @@ class Monitor:
             return
         exits = (len(launcher.exit_codes), launcher.status)
         with contextlib.suppress(OSError), contextlib.closing(LedgerEnds(readers)) as ends:
-            while not signals and self._clock() < started + _LONGEST_SLEEP and ends.are_moving():
-                launcher.wait(seconds)
+            while not signals and self._clock() < started + _LONGEST_SLEEP and ends.have_moved():
+                launcher.wait(_FOR_A_WAIT_TO_END if ends.all_wait else seconds)
                 if exits != (len(launcher.exit_codes), launcher.status):
                     return
 
