@@ -6,18 +6,8 @@ import os
 import struct
 import time
 
-_CALLS = {
-    "x86_64": {
-        35: "nanosleep",
-        230: "clock_nanosleep",
-        23: "select",
-        270: "pselect",
-        202: "futex",
-        232: "epoll",
-        281: "epoll",
-    },
-    "aarch64": {101: "nanosleep", 115: "clock_nanosleep", 72: "pselect", 98: "futex", 22: "epoll"},
-}.get(os.uname().machine, {})
+from hangproof.supervise import system_calls
+
 _TIMER_ABSTIME = 1
 _INT = 0xFFFFFFFF  # the bits of a C int, and so -1
 _FUTEX_COMMAND, _FUTEX_WAIT_BITSET, _FUTEX_CLOCK_REALTIME = 127, 9, 256
@@ -26,10 +16,8 @@ _TIME = struct.Struct("qq")  # seconds, and their fraction
 
 def seconds_left(pid: int, thread_id: int) -> float | None:
     """None if the thread is in no sleep and no timed lock. Of a sleep that was given as a length, its whole length."""
+    (name, arguments), clock = system_calls.current(pid, thread_id), None
     try:
-        with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
-            number, *arguments = (int(field, 0) for field in file.read().split())
-        name, clock = _CALLS.get(number), None
         if name == "epoll":  # as an event loop does, until its next timer
             milliseconds = arguments[3] & _INT
             return None if milliseconds == _INT else milliseconds / 1e3
@@ -49,5 +37,5 @@ def seconds_left(pid: int, thread_id: int) -> float | None:
             seconds, fraction = _TIME.unpack(os.pread(memory.fileno(), _TIME.size, address))
         given = seconds + fraction / (1e6 if name == "select" else 1e9)
         return round(max(given - (0 if clock is None else time.clock_gettime(clock)), 0.0), 3)
-    except (OSError, ValueError, OverflowError, struct.error):  # it runs, or has no time limit
+    except (OSError, ValueError, OverflowError, struct.error):  # it has no time limit
         return None

@@ -9,21 +9,32 @@ from typing import Literal
 Blocked = Literal["sleep", "lock", "timed lock", "child", "other"]
 
 _NAMES = {
-    "x86_64": {35: "sleep", 230: "sleep", 23: "select", 270: "select", 202: "futex", 61: "wait", 247: "wait"},
-    "aarch64": {101: "sleep", 115: "sleep", 72: "select", 98: "futex", 260: "wait", 95: "wait"},
-}.get(os.uname().machine, {})
+    "x86_64": {
+        35: "nanosleep", 230: "clock_nanosleep", 23: "select", 270: "pselect", 202: "futex",
+        232: "epoll", 281: "epoll", 61: "wait", 247: "wait",
+    },
+    "aarch64": {
+        101: "nanosleep", 115: "clock_nanosleep", 72: "pselect", 98: "futex", 22: "epoll", 260: "wait", 95: "wait",
+    },
+}.get(os.uname().machine, {})  # fmt: skip
 _FUTEX_PRIVATE = 128
 
 
-def blocked_in(pid: int, thread_id: int) -> Blocked:
-    """A thread that is running, or that cannot be looked at, counts as "other" too."""
+def current(pid: int, thread_id: int) -> tuple[str, list[int]]:
+    """Its system call, with the arguments. The name is empty if it is running, or cannot be looked at."""
     try:
         with open(f"/proc/{pid}/task/{thread_id}/syscall") as file:
             number, *arguments = (int(field, 0) for field in file.read().split())
     except (OSError, ValueError):
-        return "other"
-    name = _NAMES.get(number)
-    if name == "sleep" or (name == "select" and arguments[0] == 0):  # as `time.sleep` before Python 3.11
+        return "", []
+    return _NAMES.get(number, ""), arguments
+
+
+def blocked_in(pid: int, thread_id: int) -> Blocked:
+    """A thread that is running, or that cannot be looked at, counts as "other" too."""
+    name, arguments = current(pid, thread_id)
+    # Before Python 3.11, `time.sleep` is a select with no descriptors.
+    if name.endswith("nanosleep") or (name.endswith("select") and arguments[0] == 0):
         return "sleep"
     if name == "futex" and arguments[3]:
         return "timed lock"
