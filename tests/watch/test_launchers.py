@@ -151,6 +151,17 @@ for _ in range(4 - rank):
     dist.all_reduce(x)  # here
 dist.barrier()
 """
+ROLES_THEN_A_SKIP = """
+for step in range(4):
+    if rank == 0:
+        dist.broadcast(x * step, 0)
+    else:
+        dist.broadcast(x, 0)
+    if rank == 0 or step < 2:
+        dist.all_reduce(x)  # here
+dist.barrier()
+"""
+THREAD = "__import__('threading').Thread(target=main, args=(1, url)).start() if os.fork() else main(0, url)"
 CHILD = (
     "torch.multiprocessing.get_context({!r}).Process(target=main, args=(1, url)).start()\n    main(0, url)"
 )
@@ -162,6 +173,9 @@ OS_FORK = "os.fork() or sys.exit(main(1, url))\n    main(0, url)"
     [
         pytest.param(EXTRA_CALL, OS_FORK, id="os.fork"),
         pytest.param(SKIPPED_BACKWARD, CHILD.format("fork"), id="fork"),
+        pytest.param(ROLES_THEN_A_SKIP, OS_FORK, id="roles"),
+        pytest.param(EXTRA_CALL, THREAD, id="thread"),
+        pytest.param(ROLES_THEN_A_SKIP, THREAD, id="thread-roles"),
         pytest.param(SHORT_LOOP, CHILD.format("spawn"), id="spawn", marks=pytest.mark.exhaustive),
     ],
 )
@@ -169,6 +183,54 @@ def test_a_parent_that_is_a_rank_does_not_differ_from_its_child(watch, warm_pyth
     verdict = watch([*warm_python, spawned(tmp_path, body, launch)])
     assert_hangs_at_the_marked_line(verdict)
     assert {site.function for site in verdict.sites} == {"main"}, verdict.report
+
+
+ROLES_IN_HELPERS = """
+def hand_out():
+    dist.scatter(x, [x.clone(), x.clone()], 0)
+def take():
+    dist.scatter(x, None, 0)
+for batch in ([1, 1], [1, 1], [1, 0], [1, 1]):
+    if rank == 0:
+        hand_out()
+    else:
+        take()
+    if not batch[rank]:
+        continue
+    dist.all_reduce(x)  # here
+"""
+ROLES_BY_ELIF = """
+step = 0
+while step < 5:
+    if rank > 1:
+        pass
+    elif rank == 1:
+        dist.gather(x, None, 0)
+    else:
+        dist.gather(x, [x.clone(), x.clone()], 0)
+    step += 1
+    if step * rank != 3:
+        dist.barrier()  # here
+"""
+ROLES_AFTER_THE_CALL = """
+for step in range(4):
+    if (rank, step) != (1, 2):
+        dist.all_reduce(x)  # here
+    if rank == 0:
+        dist.broadcast(x + 1, 0)
+    else:
+        dist.broadcast(x, 0)
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [ROLES_IN_HELPERS, ROLES_BY_ELIF, ROLES_AFTER_THE_CALL],
+    ids=["in helpers", "by elif", "after the call"],
+)
+def test_the_two_ends_of_one_collective_are_not_blamed_for_a_skip(watch, warm_python, tmp_path, body):
+    """`watch` records no paths, so this is from the stacks and the source."""
+    assert_hangs_at_the_marked_line(watch([*warm_python, spawned(tmp_path, body)]))
 
 
 @pytest.mark.slow

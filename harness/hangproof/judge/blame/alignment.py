@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from hangproof import frameworks
-from hangproof.judge.blame import control_flow
+from hangproof.judge.blame import control_flow, launches
 from hangproof.judge.proofs.matching import difference
 from hangproof.model.history import KEPT_CALLS, Call, History
 from hangproof.model.operations import Group
@@ -60,7 +60,7 @@ def first_divergence(sources: Sources, a: Sequence[Call], b: Sequence[Call], sto
                 continue
             if (
                 _is_extra(a, b, at, sites_b) or _is_extra(b, a, at, sites_a)
-            ) and not control_flow.are_alternatives(sources, a[at].site.stack, b[at].site.stack):
+            ) and not control_flow.are_alternatives(sources, *launches.comparable_stacks(a[at], b[at])):
                 return at
             if not rejoins and not _are_roles(sources, a, b, at):
                 return at
@@ -88,8 +88,10 @@ def _is_extra(calls: Sequence[Call], other: Sequence[Call], at: int, other_sites
 
 def _are_roles(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: int) -> bool:
     """Whether two lines look like the two ends of one collective, as a root's and a receiver's do."""
-    one, other = a[at].site.stack, b[at].site.stack
-    if (a[at].handling is None) != (b[at].handling is None) or (a[at].thread == 0) != (b[at].thread == 0):
+    one, other = launches.comparable_stacks(a[at], b[at])
+    if (a[at].handling is None) != (b[at].handling is None) or launches.are_on_different_threads(
+        a[at], b[at]
+    ):
         return False
     if [frame.identity for frame in one] == [frame.identity for frame in other]:  # only the labels differ
         return detour(a, b, at) is None and detour(b, a, at) is None
@@ -169,7 +171,7 @@ def _swaps_operands(sources: Sources, a: Sequence[Call], b: Sequence[Call], at: 
     """Two branches reduce the same variables, each from lines of its own, in another order."""
     operands: list[tuple[str, str]] = []
     for one, other in zip(a[at : at + _GAP_IN_SWAP], b[at : at + _GAP_IN_SWAP], strict=False):
-        stacks = one.site.stack, other.site.stack
+        stacks = launches.comparable_stacks(one, other)
         depth = control_flow.parting(*stacks).depth
         if not control_flow.are_alternatives(sources, *stacks) or stacks[0][depth].library:
             return False
@@ -210,7 +212,7 @@ def _purpose(call: Call) -> Hashable:
 
 def _take_turns(sources: Sources, a: list[Call], b: list[Call]) -> bool:
     """Each rank visits both of two conditional lines, as when the role of the root goes round."""
-    one, other = a[0].site.stack, b[0].site.stack
+    one, other = launches.comparable_stacks(a[0], b[0])
     if frameworks.stands_in(one) or frameworks.stands_in(other):
         return True
     same_stacks = Counter(call.site.identity for call in a) == Counter(call.site.identity for call in b)

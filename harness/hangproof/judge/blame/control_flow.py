@@ -78,7 +78,10 @@ def comes_first(sources: Sources, a: Stack, b: Stack, previous: Stack) -> bool |
         line = stack[depth].line
         level = next((i for i, loop in enumerate(loops) if loop.holds(line)), len(loops))
         behind = line < start or (line == start and not continues(sources, stack, previous, depth))
-        return (level, behind, line)
+        is_other_branch = line != start and are_alternatives(
+            sources, stack, previous
+        )  # passed by in this turn
+        return (level, behind or is_other_branch, line)
 
     return distance(a) < distance(b)
 

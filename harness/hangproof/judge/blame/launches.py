@@ -6,7 +6,25 @@ Ranks may reach one function by different ways, as when a parent starts `train(1
 from __future__ import annotations
 
 from hangproof.model.frames import Stack
-from hangproof.model.history import History
+from hangproof.model.history import Call, History
+
+
+def comparable_stacks(one: Call, other: Call) -> tuple[Stack, Stack]:
+    """The stacks of two ranks' calls, such that one depth means the same in both."""
+    if _begin_alike(one, other):
+        return one.site.stack[one.site.launch_depth :], other.site.stack[other.site.launch_depth :]
+    return one.site.stack, other.site.stack
+
+
+def are_on_different_threads(one: Call, other: Call) -> bool:
+    """Whether only one is a background thread's. A rank that was started on a thread has its main line there."""
+    return (one.thread == 0) != (other.thread == 0) and not _begin_alike(one, other)
+
+
+def _begin_alike(one: Call, other: Call) -> bool:
+    """Whether the stacks are in one function where their launches end."""
+    a, b = (call.site.stack[call.site.launch_depth :][:1] for call in (one, other))
+    return bool(a and b) and (a[0].file, a[0].function) == (b[0].file, b[0].function)
 
 
 def own_frames(history: History, rank: int) -> Stack:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hangproof import frameworks
-from hangproof.judge.blame import control_flow, flags, forks, likely_fork, unmatched_call
+from hangproof.judge.blame import control_flow, flags, forks, launches, likely_fork, unmatched_call
 from hangproof.judge.blame.rank_set import Blame, Fork, RankSet, both
 from hangproof.model.causes import Cause, DivergenceCause
 from hangproof.model.frames import Stack
@@ -58,7 +58,7 @@ def minority_or_both(cause: DivergenceCause, one: RankSet, other: RankSet) -> Bl
 
 
 def _share_a_group_between_threads(one: Call, other: Call) -> bool:
-    return one.group == other.group and (one.thread == 0) != (other.thread == 0)
+    return one.group == other.group and launches.are_on_different_threads(one, other)
 
 
 @dataclass(frozen=True)
