@@ -139,6 +139,22 @@ def test_it(): jobs.run(stuck)
     assert "INTERRUPTED" in run.output and "test_it.py:7 in stuck" in run.output
 
 
+@pytest.mark.slow
+def test_the_ranks_do_not_outlive_a_killed_pytest(tmp_path):
+    (tmp_path / "test_it.py").write_text("""
+import os, signal, time, jobs
+def stuck(rank):
+    jobs.dist.barrier()
+    if rank == 0:
+        os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(1000)
+def test_it(): jobs.run(stuck)
+""")
+    write_suite(tmp_path, None)
+    # The ranks hold pytest's output open, so this returns only once they are gone.
+    assert finish(tmp_path, start_pytest(tmp_path)).status == -signal.SIGKILL
+
+
 def test_refusals(pytester, monkeypatch):
     for stall in ("soon", "0"):
         result = pytester.runpytest("--hangproof-watch", f"-ohangproof_stall={stall}")

@@ -196,7 +196,9 @@ class SuiteServer:
                 ticked_at = time.monotonic()
                 if self.board.wants_ticks or any(job.is_doomed for job in self.jobs):
                     send(self.pytest_pid, SIGNAL)
-        if not self._is_closed:
+        if not self._is_closed:  # pytest has been killed, and so cannot end the ranks that it started
+            for job in self.jobs:
+                job.ranks.kill(job.ranks.doomed(None, ()))
             self._close()
 
     def _answer(self, peer: socket.socket) -> None:
