@@ -124,6 +124,13 @@ NEEDS = """
 """
 
 
+def test_the_marks_are_known_where_no_test_has_them(pytester):
+    pytester.makepyfile("def test_plain(): pass")
+    pytester.runpytest_inprocess("--strict-markers", "-m", "not gpu and not multigpu").assert_outcomes(
+        passed=1
+    )
+
+
 def test_too_few_gpus_skip_a_test_unless_they_are_required(pytester, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     pytester.makepyfile(NEEDS)

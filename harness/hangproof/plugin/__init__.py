@@ -25,6 +25,7 @@ _MARKERS = (
     "watched(backend=None, gpus=None, timeout=None, stall=60, expect=None, faults=(), compare_ranks=False): "
     "run the test once, in a new process, and judge the ranks that it starts.",
     "unwatched: under --hangproof-watch, let this test's ranks hang, as it means them to.",
+    "gpu: needs one GPU or more. hangproof adds it to its NCCL and CUDA cases.",
     "multigpu: needs two or more GPUs. hangproof adds it to its NCCL cases.",
 )
 

@@ -6,8 +6,6 @@ import pytest
 
 from hangproof.launch import devices
 
-MARKER = "gpu: needs one GPU or more. hangproof adds it to its NCCL and CUDA cases."
-
 
 def marks(needed: int) -> list[str]:
     """The marks of a test that needs this many GPUs."""

@@ -91,9 +91,6 @@ def _conclude(item: pytest.Item) -> None:
 
 
 class _ParentPlugin:
-    def pytest_configure(self, config: pytest.Config) -> None:
-        config.addinivalue_line("markers", gpus.MARKER)
-
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
