@@ -18,7 +18,7 @@ BENCHMARKS: dict[str, Callable[[Path], None]] = {
     "recording": overhead.recording_cost,
     "backward": overhead.backward_cost,
     "step": overhead.training_step,
-    "compare": overhead.comparing_cost,
+    "compare": overhead.slower_steps,
     "paths": overhead.path_cost,
     "supervisor": overhead.supervisor_cost,
     "judge": judging.many_ranks,

@@ -2,56 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
+import math
 import os
-import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietly, spread
+from benchmarks import turns
+from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, spread
+from benchmarks.turns import COMPARING, NO_COMPILER, Figures, Job
 
 LONG_CALLS = 2_000_000
-_WARM_TURNS, _TURNS = 2, 12
-_START_SECONDS = 120
-_OURS = ("hangproof, no compiler", "hangproof")
-_COMPARING = "hangproof --compare-ranks"
 _STAND_IN = Path(sys.prefix, "stand-in")
-
-
-def _with_cache(scratch: Path) -> dict[str, str]:
-    return {**os.environ, "HANGPROOF_CACHE": str(scratch)}
-
-
-def _compile(scratch: Path, python: str = sys.executable) -> None:
-    quietly([python, *HANGPROOF[1:], "doctor", "--compile"], scratch, env=_with_cache(scratch))
-
-
-def _launch(scratch: Path, script: str, nproc: int, how: str) -> tuple[list[str], dict[str, str]]:
-    launcher = [*TORCHRUN, f"--nproc-per-node={nproc}"]
-    launcher = [*HANGPROOF, "run", f"-n{nproc}"] if how.startswith("hangproof") else launcher
-    launcher += ["--compare-ranks"] if how == _COMPARING else []
-    env = {
-        **_with_cache(scratch),
-        "TORCH_DISTRIBUTED_DEBUG": "DETAIL" if how == "DETAIL" else "OFF",
-        "HANGPROOF_COMPILED": str(int(how in ("hangproof", _COMPARING))),
-    }
-    return [*launcher, str(JOBS / script), how], env
+_STEP_MS, _SOME_ROWS = 50, 400
+_STEP_LAUNCHES, _STUDENTS_T = 10, 2.26  # for a 95% interval from that many
 
 
 def recording_cost(scratch: Path) -> None:
     """The calling thread's CPU time per all_reduce."""
-    _compile(scratch)
+    turns.compile_recorder(scratch)
     for nproc in (1, 2):
-        ways = ("torchrun", "an empty kernel", "DETAIL", *_OURS)
-        _compare_calls(
-            f"CPU per collective, {nproc} rank(s)", _in_turns(scratch, "collectives.py", nproc, ways)
-        )
+        ways = ("torchrun", "an empty kernel", "DETAIL", NO_COMPILER, "hangproof")
+        figures = turns.measure(scratch, Job("collectives.py", nproc), ways)
+        _compare_calls(f"CPU per collective, {nproc} rank(s)", figures)
 
 
 def backward_cost(scratch: Path) -> None:
@@ -60,17 +37,19 @@ def backward_cost(scratch: Path) -> None:
     if not pythons:
         print("the CPU per collective in a backward pass needs `make stand-in`")
     for python in pythons:
-        _compile(scratch, python)
-        times = _in_turns(scratch, "backward.py", 1, ("torchrun", "DETAIL", *_OURS), python)
+        turns.compile_recorder(scratch, python)
+        ways = ("torchrun", "DETAIL", NO_COMPILER, "hangproof")
+        figures = turns.measure(scratch, Job("backward.py", 1, python=python), ways)
         _compare_calls(
-            f"CPU per collective in a backward pass, on the stand-in {Path(python).parts[-3]}", times
+            f"CPU per collective in a backward pass, on the stand-in {Path(python).parts[-3]}", figures
         )
 
 
-def _compare_calls(title: str, times: Mapping[str, list[float]]) -> None:
-    compare(title, times, "µs", 1)
-    for how in list(times)[1:]:
-        added = _by_launch([ours - plain for ours, plain in zip(times[how], times["torchrun"], strict=True)])
+def _compare_calls(title: str, figures: Figures) -> None:
+    compare(title, turns.all_turns(figures), "µs", 1)
+    for how in list(figures)[1:]:
+        launches = turns.beside_torchrun(figures, how)
+        added = [statistics.median(own - plain for own, plain in launch) for launch in launches]
         print(f"  {how:26} {spread(added, 'µs above the neighbouring turn', 1)}", flush=True)
 
 
@@ -88,87 +67,43 @@ def path_cost(scratch: Path) -> None:
 
 
 def training_step(scratch: Path) -> None:
-    _compile(scratch)
-    times = _in_turns(scratch, "steps.py", 2, ("torchrun", "DETAIL", *_OURS))
-    compare("a DDP training step", times, "ms")
-    _print_ratios(times)
+    """A second torchrun shows what the method makes of no difference at all."""
+    _compare_steps(scratch, ("torchrun", "torchrun again", "hangproof"), turns_in_a_launch=200)
 
 
-def comparing_cost(scratch: Path) -> None:
-    """Within the first 1,024 steps, each of which is compared."""
-    _compile(scratch)
-    times = _in_turns(scratch, "steps.py", 2, ("torchrun", "hangproof", _COMPARING))
-    compare("a DDP training step under --compare-ranks", times, "ms")
-    _print_ratios(times)
+def slower_steps(scratch: Path) -> None:
+    """Within the first 1,024 steps, each of which `--compare-ranks` compares."""
+    _compare_steps(scratch, ("torchrun", "hangproof", NO_COMPILER, COMPARING, "DETAIL"), turns_in_a_launch=40)
 
 
-def _print_ratios(times: Mapping[str, list[float]]) -> None:
-    for how in list(times)[1:]:
-        ratios = _by_launch([ours / plain for ours, plain in zip(times[how], times["torchrun"], strict=True)])
-        print(f"  {how:26} {spread(ratios, 'times the neighbouring turn', 3)}", flush=True)
+def _compare_steps(scratch: Path, ways: Sequence[str], turns_in_a_launch: int) -> None:
+    """Means, as a median would leave out what happens only in some turns, such as the reading of ledgers."""
+    turns.compile_recorder(scratch)
+    job = Job("steps.py", 2, [str(_rows_for_a_step(scratch))])
+    figures = turns.measure(scratch, job, ways, _STEP_LAUNCHES, turns_in_a_launch, warm_turns=10)
+    compare("a DDP training step", turns.all_turns(figures), "ms")
+    for how in ways[1:]:
+        launches = turns.beside_torchrun(figures, how)
+        ratios = [statistics.geometric_mean(own / plain for own, plain in launch) for launch in launches]
+        mean, margin = (
+            statistics.mean(ratios),
+            _STUDENTS_T * statistics.stdev(ratios) / math.sqrt(len(ratios)),
+        )
+        print(f"  {how:26} {mean:.4f} ± {margin:.4f} times the neighbouring turn", flush=True)
 
 
-def _in_turns(
-    scratch: Path,
-    script: str,
-    nproc: int,
-    ways: Sequence[str],
-    python: str = sys.executable,
-) -> dict[str, list[float]]:
-    """The machine's speed drifts by more than what is measured, so the jobs run side by side and take turns."""
-    times: dict[str, list[float]] = {how: [] for how in ways}
-    for _ in range(ROUNDS):  # two processes of one kind differ a little, too
-        with contextlib.ExitStack() as jobs:
-            takers = [
-                (how, jobs.enter_context(_taking_turns(scratch, script, nproc, how, python))) for how in ways
-            ]
-            for turn in range(_WARM_TURNS + _TURNS):
-                first = turn % len(takers)
-                for how, take in takers[first:] + takers[:first]:
-                    figure = take()
-                    if turn >= _WARM_TURNS:
-                        times[how].append(figure)
-    return times
-
-
-def _by_launch(by_turn: list[float]) -> list[float]:
-    return [statistics.median(by_turn[at : at + _TURNS]) for at in range(0, len(by_turn), _TURNS)]
-
-
-@contextlib.contextmanager
-def _taking_turns(
-    scratch: Path, script: str, nproc: int, how: str, python: str
-) -> Iterator[Callable[[], float]]:
-    """The launcher runs only in its job's turn, so that no other job pays for it."""
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    for name in ("go-0", "go-1", "done-0", "done-1"):
-        os.mkfifo(folder / name)
-    argv, env = _launch(scratch, script, nproc, how)
-    with (
-        subprocess.Popen([python, *argv[1:]], cwd=folder, env=env, stderr=subprocess.DEVNULL) as launcher,
-        contextlib.ExitStack() as pipes,
-    ):
-        pipes.callback(launcher.send_signal, signal.SIGCONT)
-        signal.alarm(_START_SECONDS)  # opening a pipe would wait for ever for a job that has crashed
-        go = [pipes.enter_context(open(folder / f"go-{rank}", "w", buffering=1)) for rank in range(nproc)]
-        done = [pipes.enter_context(open(folder / f"done-{rank}")) for rank in range(nproc)]
-        signal.alarm(0)
-
-        def take() -> float:
-            launcher.send_signal(signal.SIGCONT)
-            for pipe in go:
-                pipe.write("\n")
-            figure = statistics.mean(float(pipe.readline()) for pipe in done)
-            launcher.send_signal(signal.SIGSTOP)
-            return figure
-
-        yield take
+def _rows_for_a_step(scratch: Path) -> int:
+    """The batch size with which a step takes this machine 50 ms."""
+    figures = turns.measure(
+        scratch, Job("steps.py", 2, [str(_SOME_ROWS)]), ["torchrun"], launches=1, turns=50
+    )
+    return round(_SOME_ROWS * _STEP_MS / statistics.median(figures["torchrun"][0]))
 
 
 def supervisor_cost(scratch: Path) -> None:
     """From the 12th second of that job on, when the supervisor has settled, in windows of 4 s."""
     for front in (["run"], ["watch", "--", *TORCHRUN, "--nproc-per-node=2"]):
-        argv = [*HANGPROOF, *front, str(JOBS / "steps.py")]
+        argv = [*HANGPROOF, *front, str(JOBS / "steps.py"), front[0], str(_SOME_ROWS)]
         env = {**os.environ, "HANGPROOF_COMPILED": "0"}  # the records are the same, and no build starts
         with subprocess.Popen(argv, cwd=scratch, env=env, stderr=subprocess.DEVNULL) as supervisor:
             time.sleep(12)
