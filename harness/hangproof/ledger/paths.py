@@ -30,11 +30,16 @@ class PathWriter:
             self._ring = mmap.mmap(fd, SIZE)
         finally:
             os.close(fd)
-        self.count = 0
+        self.count, self._last = 0, b""
 
     def write(self, position: int, way: int, values: str) -> None:
+        self._last = f"{way} {values}\n".encode()
+        self.write_again(position)
+
+    def write_again(self, position: int) -> None:
+        """Another turn with the way and the values of the last."""
         self.count += 1
-        line = f"{self.count} {position} {way} {values}\n".encode()
+        line = b"%d %d %b" % (self.count, position, self._last)
         try:
             self._ring.write(line)
         except ValueError:  # it does not fit

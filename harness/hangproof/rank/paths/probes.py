@@ -75,16 +75,15 @@ class PathRecorder:
         if frame.f_code.co_filename != probe.file or state.recorder is not self._recorder:
             return  # Dynamo is folding the constant
         self._recent.append(probe)
-        if probe.way.kind == "handler":
-            exceptions.note_handled()
         if probe is self._last_pass and id(frame) == self._last_frame and get_ident() == self._thread:
             # Reading values is most of the cost, and a `for` loop that has only gone round has the same ones.
-            self._file.write(
-                self._ledger.length, probe.id, probe.last_values[1] if probe.reads_values else ""
-            )
+            self._file.write_again(self._ledger.length)
             self._spent += _PLAIN_TURN
-        elif get_ident() == self._thread:
-            self._record(probe, frame)
+        else:
+            if probe.way.kind == "handler":
+                exceptions.note_handled()
+            if get_ident() == self._thread:
+                self._record(probe, frame)
         if len(self._recent) >= _TURNS_BETWEEN_REVIEWS:
             self._review()
 
@@ -99,7 +98,7 @@ class PathRecorder:
         self._spent += min(perf_counter() - start, _LONGEST_TURN)
 
     def switch_off(self, probe: QuietProbe) -> None:
-        probe.__class__ = QuietProbe
+        probe.__class__, self._last_pass = QuietProbe, None
         if probe.id:
             with contextlib.suppress(Exception):
                 self._ledger.define("way off", way=probe.id, position=self._ledger.length)
@@ -126,7 +125,7 @@ class PathRecorder:
             self._budget = 0.0
             for probe in _most_frequent(recent):
                 if probe.reads_values:
-                    probe.reads_values = False
+                    probe.reads_values, self._last_pass = False, None
                 else:
                     self.switch_off(probe)
 
