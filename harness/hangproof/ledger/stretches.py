@@ -36,7 +36,6 @@ from hangproof.model.packed_history import PackedHistory, Share, Stretch
 SHORTEST = 64  # records. Fewer are quicker to read one by one
 _SIZE = RECORD.size
 _THREAD_AT, _SITE_AT, _DETAIL_AT, _INDEX_AT, _COUNT_AT = 10, 12, 16, 20, 28
-_COUNT = Struct("<q")
 _STATES = {ACCEPTED: State.ACCEPTED, RETURNED: State.DONE, DROPPED: State.DROPPED}
 _ABOUT_A_CALL = (*_STATES, WAITING, HELD)
 _ROUTINE = bytes((CALLED, *_ABOUT_A_CALL, FORWARD, LOADER, STEP, EPOCH))
@@ -247,4 +246,5 @@ def _sites_of_waits(data: bytes, outline: Outline) -> set[int]:
 
 
 def _counts_at(data: bytes, places: Iterable[int]) -> list[int]:
-    return [_COUNT.unpack_from(data, place * _SIZE + _COUNT_AT)[0] for place in places]
+    found = (RECORD.unpack_from(data, place * _SIZE) for place in places)
+    return [count for _, _, _, _, _, _, count, _, _ in found]

@@ -41,10 +41,14 @@ class CallSite:
     # differs where a parent process takes part in the work of its children.
     launch_depth: int = 0
 
+    @property
+    def after_launch(self) -> Stack:
+        return self.stack[self.launch_depth :]
+
     @cached_property
     def identity(self) -> int:
         """The same for two sites that are one place in the program."""
-        return hash((tuple(frame.identity for frame in self.stack[self.launch_depth :]), self.label))
+        return hash((tuple(frame.identity for frame in self.after_launch), self.label))
 
     @cached_property
     def files(self) -> frozenset[str]:

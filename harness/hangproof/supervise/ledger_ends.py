@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import struct
 from collections.abc import Iterable
 
 from hangproof.ledger import records
 from hangproof.ledger.reader import Reader
 
 _SIZE = records.RECORD.size
-_START = struct.Struct(f"<QBxH{_SIZE - 12}x")  # a record's number, kind and thread
 _AT_ONCE = 256  # records. A rank that writes more between two looks must be read before its ring wraps
 
 
@@ -35,7 +33,7 @@ class LedgerEnds:
             data = os.pread(fd, _AT_ONCE * _SIZE, position % records.CAPACITY * _SIZE)
             number = position
             has_main_moved = is_waiting = False
-            for found, kind, thread in _START.iter_unpack(data[: len(data) // _SIZE * _SIZE]):
+            for found, kind, thread, *_ in records.RECORD.iter_unpack(data[: len(data) // _SIZE * _SIZE]):
                 if found != number + 1:
                     break
                 number = found

@@ -78,9 +78,8 @@ def comes_first(sources: Sources, a: Stack, b: Stack, previous: Stack) -> bool |
         line = stack[depth].line
         level = next((i for i, loop in enumerate(loops) if loop.holds(line)), len(loops))
         behind = line < start or (line == start and not continues(sources, stack, previous, depth))
-        is_other_branch = line != start and are_alternatives(
-            sources, stack, previous
-        )  # passed by in this turn
+        # The other branch of the previous call's `if` is reached only in the next turn, wherever it stands.
+        is_other_branch = line != start and are_alternatives(sources, stack, previous)
         return (level, behind or is_other_branch, line)
 
     return distance(a) < distance(b)

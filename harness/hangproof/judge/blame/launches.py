@@ -12,7 +12,7 @@ from hangproof.model.history import Call, History
 def comparable_stacks(one: Call, other: Call) -> tuple[Stack, Stack]:
     """The stacks of two ranks' calls, such that one depth means the same in both."""
     if _begin_alike(one, other):
-        return one.site.stack[one.site.launch_depth :], other.site.stack[other.site.launch_depth :]
+        return one.site.after_launch, other.site.after_launch
     return one.site.stack, other.site.stack
 
 
@@ -23,7 +23,7 @@ def are_on_different_threads(one: Call, other: Call) -> bool:
 
 def _begin_alike(one: Call, other: Call) -> bool:
     """Whether the stacks are in one function where their launches end."""
-    a, b = (call.site.stack[call.site.launch_depth :][:1] for call in (one, other))
+    a, b = one.site.after_launch, other.site.after_launch
     return bool(a and b) and (a[0].file, a[0].function) == (b[0].file, b[0].function)
 
 
