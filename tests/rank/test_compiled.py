@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import hangproof
-from hangproof.ledger import definitions, records
+from hangproof.ledger import definitions, paths, records
 from hangproof.rank.forkserver import protocol
 from hangproof.rank.record import native
 from support import marked_lines, write_job
@@ -20,6 +20,7 @@ from support import marked_lines, write_job
 pytestmark = pytest.mark.slow
 
 BUILD = protocol.python_calling("hangproof.rank.record.native.build", "main()")
+PLAIN = {native.SWITCH: "0"} if os.path.exists(native.path_for(torch)) else {}
 PRELUDE = """\
 import sys
 import torch, torch.distributed as dist
@@ -92,6 +93,10 @@ def cache(tmp_path_factory):
     return folder
 
 
+def using(cache):
+    return {"HANGPROOF_CACHE": str(cache)}
+
+
 def ledger_of(verdict, rank):
     """Each record with what its numbers stand for, and without its time."""
     (path,) = Path(verdict.run_dir).glob(f"ledgers/rank-{rank}-*{records.RECORDS}")
@@ -120,11 +125,10 @@ def test_both_recorders_agree(cache, tmp_path):
             script, args=[backend], start="fork", cwd=tmp_path, out=tmp_path, env=env, check=False
         )
 
-    compiled, script = {"HANGPROOF_CACHE": str(cache)}, write_job(tmp_path, VARIED, PRELUDE)
-    plain = {native.SWITCH: "0"} if os.path.exists(native.path_for(torch)) else {}
+    compiled, script = using(cache), write_job(tmp_path, VARIED, PRELUDE)
     for backend in ("gloo", "queued"):
         ledgers, in_python = [], []
-        for env in (plain, compiled):
+        for env in (PLAIN, compiled):
             verdict = run(script, backend, env)
             assert verdict.outcome == "pass", verdict.report
             ledgers.append(ledger_of(verdict, 0) + ledger_of(verdict, 1))
@@ -144,19 +148,81 @@ def test_both_recorders_agree(cache, tmp_path):
     assert [verdict.sites[0].line] == marked_lines(script)
 
 
+LOOPS = """
+import threading
+from hangproof.rank.paths import probes
+probes._MOST_SAVED = probes._PER_RECORD = 60.0  # so that no probe is switched off for the time that it takes
+passes, passed = [], probes.PathRecorder.passed
+probes.PathRecorder.passed = lambda *args: passes.append(1) or passed(*args)
+def reduce(count, every=1, depth=0):
+    for n in range(count):
+        n % every or dist.all_reduce(x)
+        depth and reduce(2, 1, depth - 1)
+def count_to(limit):
+    for _ in range(limit):
+        limit == 3 and (thread := threading.Thread(target=count_to, args=[5]), thread.start(), thread.join())
+reduce(45_000, every=100)  # past the end of the ring
+reduce(3, depth=2)  # the same loop, in other frames
+count_to(3)  # and on another thread
+count_to(5000)  # it makes no collective, and is switched off
+for size in (1, 2, 2):
+    reduce(size)
+print(len(passes))
+"""
+
+
+def test_both_recorders_write_the_same_turns(cache, run_job):
+    turns, in_python = [], []
+    for start, env in (("fork", PLAIN), ("fork", using(cache)), ("spawn", using(cache))):
+        verdict = run_job(LOOPS, 1, start=start, env=env)
+        assert verdict.outcome == "pass", verdict.report
+        (path,) = Path(verdict.run_dir).glob(f"ledgers/*{paths.SUFFIX}")
+        turns.append(path.read_bytes())
+        in_python.append(int(Path(verdict.run_dir, "rank-0.stdout.log").read_text()))
+    assert turns[0] == turns[1] == turns[2] and not turns[0].startswith(b"1 ")
+    assert in_python[0] > 45_000 and max(in_python[1:]) < 500
+
+
+def test_both_recorders_count_what_else_could_make_a_call(cache, run_job):
+    body = """
+        import threading
+        from torch.distributed import rpc
+        reduce = lambda: [dist.all_reduce(x) for _ in range(3)]
+        reduce()
+        (future := torch.futures.Future()).then(print)
+        reduce()
+        (timer := threading.Timer(90, print)).start()
+        reduce()
+        options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{os.getcwd()}/store-{os.getpid()}")
+        rpc.init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+        reduce()
+        rpc.shutdown()
+        timer.cancel()
+    """
+    for env in (PLAIN, using(cache)):
+        verdict = run_job(body, 1, start="fork", env={**env, "TP_SOCKET_IFNAME": "lo"})
+        assert verdict.outcome == "pass", verdict.report
+        (path,) = Path(verdict.run_dir).glob(f"ledgers/*{records.RECORDS}")
+        found = list(records.RECORD.iter_unpack(path.read_bytes()))
+        sums = {number for number, kind, *_, count, _, _ in found if kind == records.CALLED and count == 4}
+        others = [n for _, kind, _, _, n, call, *_ in found if kind == records.WAITING and call in sums]
+        assert others == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
+
+
 def test_each_field_that_the_cpp_uses_exists(cache, run_job):
     body = """
         from hangproof.rank.record.async_calls import QueuedCall
         from hangproof.rank.state import state
         own = state.recorder
         objects = [state, own, own.writer, own.sites, own.local, own.thread, own.groups.states[0], QueuedCall(0, 0)]
+        objects += [state.paths, state.paths._file]
         by_class = {type(each).__name__: each for each in objects}
         fields = state.call_cache.fields()
         assert {owner for owner, _ in fields} == by_class.keys()
         for owner, name in fields:
             getattr(by_class[owner], name)
     """
-    verdict = run_job(body, env={"HANGPROOF_CACHE": str(cache)})
+    verdict = run_job(body, env=using(cache))
     assert verdict.outcome == "pass", verdict.report
 
 

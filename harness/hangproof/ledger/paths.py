@@ -23,6 +23,8 @@ _LINE = re.compile(rb"(\d{1,18}) (\d{1,18}) (\d{1,18}) (\{[^\n\0]*\})?\n")
 
 
 class PathWriter:
+    __slots__ = ("_append", "_last", "_ring", "count")  # for the compiled recorder
+
     def __init__(self, stem: str) -> None:
         fd = os.open(stem + SUFFIX, os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -30,7 +32,7 @@ class PathWriter:
             self._ring = mmap.mmap(fd, SIZE)
         finally:
             os.close(fd)
-        self.count, self._last = 0, b""
+        self.count, self._last, self._append = 0, b"", self._ring.write
 
     def write(self, position: int, way: int, values: str) -> None:
         self._last = f"{way} {values}\n".encode()
@@ -41,11 +43,11 @@ class PathWriter:
         self.count += 1
         line = b"%d %d %b" % (self.count, position, self._last)
         try:
-            self._ring.write(line)
+            self._append(line)
         except ValueError:  # it does not fit
-            self._ring.write(bytes(SIZE - self._ring.tell()))
+            self._append(bytes(SIZE - self._ring.tell()))
             self._ring.seek(0)
-            self._ring.write(line)
+            self._append(line)
 
 
 def decode_way(entry: Mapping[str, Any]) -> Turn:

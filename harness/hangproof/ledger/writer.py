@@ -21,6 +21,9 @@ _pack = RECORD.pack_into
 class Writer:
     """Records go straight to a shared mapping, so SIGKILL loses none of them."""
 
+    # Those that the compiled recorder reads for every call.
+    __slots__ = ("__dict__", "_reserved", "_written")
+
     def __init__(self, stem: str, header: dict[str, Any], written: int = 0, defined: int = 0) -> None:
         """To write on in an existing ledger, give its numbers of records and of definitions."""
         self.stem = stem

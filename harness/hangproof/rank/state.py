@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 class ProcessState:
     """What outlasts a ledger. The rest is in the `Recorder`. A forked child keeps all but that and the identity."""
 
+    # Those that the compiled recorder reads for every call.
+    __slots__ = ("__dict__", "callbacks", "intercept", "paths", "recorder", "responder_fds")
+
     def __init__(self) -> None:
         # Patches. `startup/attach.py` installs them.
         self.installed: list[Callable[[], object]] = []  # in order

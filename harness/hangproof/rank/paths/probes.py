@@ -61,6 +61,18 @@ class Probe(QuietProbe):
 class PathRecorder:
     """Records the main thread's turns, and switches off the most frequent when they would slow the job."""
 
+    # Those that the compiled recorder reads for every pass.
+    __slots__ = (
+        "__dict__",
+        "_file",
+        "_last_code",
+        "_last_frame",
+        "_last_pass",
+        "_recent",
+        "_recorder",
+        "_thread",
+    )
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._ledger = recorder, recorder.writer
         self._file = PathWriter(recorder.writer.stem)
@@ -68,6 +80,7 @@ class PathRecorder:
         self._recent: list[Probe] = []  # since the last review
         self._last_pass: Probe | None = None  # the latest turn, if a `for` made it, with its frame's id
         self._last_frame = 0
+        self._last_code: CodeType | None = None  # as a frame of Dynamo's may get the id of one that has ended
         self._budget, self._spent, self._idle_reviews = _MOST_SAVED, 0.0, 0
         self._reviewed_at, self._reviewed_length = perf_counter(), 0
 
@@ -94,7 +107,8 @@ class PathRecorder:
         found = _values_at(probe, frame) if probe.reads_values else ""
         probe.id = probe.id or self._define(probe.way, frame.f_code, found)
         self._file.write(self._ledger.length, probe.id, found)
-        self._last_pass, self._last_frame = probe if probe.way.is_a_for_pass else None, id(frame)
+        self._last_pass = probe if probe.way.is_a_for_pass else None
+        self._last_frame, self._last_code = id(frame), frame.f_code
         self._spent += min(perf_counter() - start, _LONGEST_TURN)
 
     def switch_off(self, probe: QuietProbe) -> None:
@@ -141,6 +155,14 @@ def prepare() -> None:
     state.adds_probes = True
     when_imported("torch", lambda _: hide_modules_from_dynamo(sys.modules[__name__], values, variables))
     when_imported("torch._dynamo", _pass_as_constants)
+    use_the_compiled_recorder()
+
+
+def use_the_compiled_recorder() -> None:
+    """Leave a loop's further passes to it, if it has been loaded by now."""
+    if state.call_cache:
+        compiled = state.call_cache.wrap_probe(Probe.__lt__, _TURNS_BETWEEN_REVIEWS)
+        Probe.__lt__ = compiled  # type: ignore[method-assign]
 
 
 def with_probes(code: CodeType, ways: list[Way]) -> CodeType:

@@ -76,6 +76,9 @@ class Recorder:
     `detach` takes the recorder out of use when it gives up, and returns whether it was in use.
     """
 
+    # Those that the compiled recorder reads for every call.
+    __slots__ = ("__dict__", "capture", "restate_at", "started", "writer")
+
     def __init__(self, writer: Writer, detach: Callable[[Recorder], bool] = lambda _: True) -> None:
         self.writer = writer
         self.sites = Sites(writer)

@@ -187,6 +187,10 @@ def _patch_torch() -> None:
         state.call_cache = native.load(state)  # the next two leave repeated calls to it
         dispatcher.install()
         waits.install()
+        if state.adds_probes:
+            from hangproof.rank.paths import probes
+
+            probes.use_the_compiled_recorder()
         groups.install(on_default_group=_inject_faults)
         hand_built.install()
         async_calls.install()

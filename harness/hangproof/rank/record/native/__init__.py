@@ -1,11 +1,12 @@
 """The call cache: C++ that records a repeated call without running Python.
 
 It has to be built for each torch on the user's machine, so a job may have to do without. `CallCache` is what Python
-calls in it. The `FIELDS` at the top of call_cache.cpp are all that it uses of Python's objects.
+calls in it. The `FIELDS` in objects.h are all that it uses of Python's objects.
 """
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import importlib.util
 import os
@@ -28,7 +29,13 @@ wanted: list[Recipe] = []  # this process's, if it has to do without
 
 class CallCache(Protocol):
     def connect(
-        self, state: object, c10d_globals: object, count_threads: object, queue_callback: object, /
+        self,
+        state: object,
+        c10d_globals: object,
+        count_python_threads: Callable[[], int],
+        has_rpc_agent: Callable[[], bool],
+        queue_callback: object,
+        /,
     ) -> tuple[int, ...]:
         """Give it the process's state. It returns the constants of the record format that it was built with."""
 
@@ -45,6 +52,9 @@ class CallCache(Protocol):
 
         `if_dropped`, unless it is None, makes the callback for a Work that is freed, from its id and its call.
         """
+
+    def wrap_probe(self, in_python: object, turns_between_reviews: int, /) -> Callable[..., bool]:
+        """Its version of `Probe.__lt__`, which takes only the further passes of a `for` loop."""
 
     def forget(self) -> None:
         """Drop every cached call."""
@@ -98,9 +108,8 @@ def connect(path: str, state: object) -> CallCache:
     cache: CallCache = importlib.util.module_from_spec(spec)
     kinds = (records.CALLED, records.ACCEPTED, records.WAITING, records.RETURNED, records.HELD)
     queue_callback = torch.autograd.Variable._execution_engine.queue_callback
-    built_with = cache.connect(
-        state, vars(torch.distributed.distributed_c10d), other_threads.count, queue_callback
-    )
+    c10d_globals = vars(torch.distributed.distributed_c10d)
+    built_with = cache.connect(state, c10d_globals, _thread._count, other_threads.rpc_check(), queue_callback)
     if built_with != (*kinds, records.CAPACITY, records.RECORD.size):
         raise ImportError("it was built for another format of records")
     return cache

@@ -6,6 +6,7 @@ keeps its recipe in a file without a name, where its supervisor can read it and 
 
 from __future__ import annotations
 
+import glob
 import importlib.machinery
 import json
 import os
@@ -73,9 +74,16 @@ def path_for(torch: Any) -> str:
     # Machines that share a home folder may run different releases of Linux.
     libc = os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in os.confstr_names else ""
     build = f"{os.path.realpath(torch.__file__)} {torch.version.git_version} {changed} {suffix} {libc}"
-    with open(SOURCE, "rb") as source:
-        name = f"{torch.__version__}-{zlib.crc32(source.read()):08x}-{zlib.crc32(os.fsencode(build)):08x}"
+    name = f"{torch.__version__}-{_checksum_of_source():08x}-{zlib.crc32(os.fsencode(build)):08x}"
     return os.path.join(cache_folder(), "recorders", name, MODULE + suffix)
+
+
+def _checksum_of_source() -> int:
+    checksum, headers = 0, glob.glob(os.path.join(glob.escape(os.path.dirname(SOURCE)), "*.h"))
+    for path in (SOURCE, *sorted(headers)):
+        with open(path, "rb") as file:
+            checksum = zlib.crc32(file.read(), checksum)
+    return checksum
 
 
 def find_compiler(env: Mapping[str, str]) -> list[str]:

@@ -1,0 +1,189 @@
+// The dispatcher kernel that records a cached call, and hands any other to the one in dispatcher.py.
+
+#pragma once
+
+#include "waits.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <memory>
+#include <torch/csrc/distributed/c10d/Types.hpp>
+#include <utility>
+
+namespace {
+
+constexpr auto OWN_KEY = c10::DispatchKey::BackendSelect;
+constexpr auto PYTHON_KEY = c10::DispatchKey::TESTING_ONLY_GenericMode;  // no tensor has it
+
+thread_local std::string missed_key;  // the key of the call that this thread has handed to Python
+
+bool is_handling_an_exception() {
+  PyObject *type, *value, *traceback;
+  PyErr_GetExcInfo(&type, &value, &traceback);
+  const bool found = value && value != Py_None;
+  Py_XDECREF(type), Py_XDECREF(value), Py_XDECREF(traceback);
+  return found;
+}
+
+// Autograd's thread works for the main one, which waits in `backward`. Its calls are placed at that line.
+bool append_main_stack(std::string& key, const Ledger& ledger) {
+  PyFrameObject* frame = ledger.main_thread ? PyThreadState_GetFrame(ledger.main_thread) : nullptr;
+  if (!frame) return false;
+  const Ref owned(reinterpret_cast<PyObject*>(frame));
+  append(key, ledger.main_thread);  // where the one stack ends and the other begins
+  append_stack(key, frame);
+  return true;
+}
+
+int64_t measure(const c10::IValue& value, const at::Tensor*& last) {
+  if (value.isTensor()) return (last = &value.toTensor())->numel();
+  int64_t total = 0;
+  for (const auto& item : value.toListRef()) total += measure(item, last);
+  return total;
+}
+
+// A call that we have recorded, and are about to make.
+struct RecordedCall {
+  Ledger* ledger;
+  Ref thread, pending;
+  CachedCall cached;
+  int64_t number;
+
+  void accepted() const {
+    ledger->note(ACCEPTED, thread, number);
+    if (cached.queues) {
+      if (const Ref batch = thread[ThreadState::batch]; !batch.is_none()) {
+        if (PyList_Append(batch, integer(number))) throw Failed{};
+      } else if (cached.is_sync || thread[ThreadState::options].is_none()) {
+        ledger->note(HELD, thread, number);
+      }
+    }
+    if (cached.is_ddps) at_end_of_backward<before_ddps_wait>(pending);
+  }
+
+  void rejected() const {
+    Ref(PyObject_CallFunction(ledger->recorder[Recorder::rejected], "OO", pending.get(),
+                              cached.is_p2p ? Py_None : cached.group_state.get()));
+  }
+};
+
+class Kernel : public c10::OperatorKernel {
+ public:
+  Kernel(size_t data, size_t group, int64_t reduce_op) : data_(data), group_(group), reduce_op_(reduce_op) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, OWN_KEY);
+    if (!Py_IsInitialized()) return op.redispatchBoxed(below, stack);
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    RecordedCall* call = nullptr;  // freed only with the GIL, which a daemon thread may never get again
+    with_python([&] { call = record(arguments); });
+    if (!call) {
+      op.redispatchBoxed(below.add(PYTHON_KEY), stack);
+      return missed_key.clear();  // this may be a signal handler's call, in the middle of another
+    }
+    try {
+      op.redispatchBoxed(below, stack);
+    } catch (...) {
+      with_python([&] { std::unique_ptr<RecordedCall>(call)->rejected(); });
+      throw;
+    }
+    with_python([&] { std::unique_ptr<RecordedCall>(call)->accepted(); });
+  }
+
+ private:
+  template <typename Action>
+  static void with_python(const Action& action) {
+    Gil gil;
+    try {
+      action();
+    } catch (const Failed&) {
+      if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+      PyErr_Clear();
+    } catch (const c10::Error&) {  // an argument that cannot be measured. Python sees it next
+    }
+  }
+
+  RecordedCall* record(c10::ArrayRef<c10::IValue> arguments) const {
+    missed_key.clear();
+    Ledger* ledger = active();
+    if (!ledger || !Ref::to(process_state)[ProcessState::intercept].is_none()) return nullptr;
+    PyFrameObject* frame = PyEval_GetFrame();
+    const Ref thread = ledger->local[PerThread::state];
+    const bool serves_main = thread[ThreadState::serves_main].is_true();
+    if (!serves_main && thread[ThreadState::number].number() == 0) ledger->main_thread = PyThreadState_Get();
+    if ((!frame && !serves_main) || thread[ThreadState::blocking].is_true() ||
+        thread[ThreadState::simulates].is_true() || !ledger->recorder[Recorder::capture].is_none() ||
+        is_handling_an_exception())
+      return nullptr;
+    const at::Tensor* tensor = nullptr;
+    const int64_t count = measure(arguments[data_], tensor);
+    if (!tensor) return nullptr;
+    std::string key = key_of(arguments, *tensor, count == 0, thread, frame);
+    if (serves_main && !append_main_stack(key, *ledger)) return nullptr;
+    const auto found = ledger->cache.find(key);
+    if (found == ledger->cache.end()) {
+      missed_key = std::move(key);
+      return nullptr;
+    }
+    const CachedCall cached = found->second;
+    if (referent(cached.group).is_none() ||
+        (cached.queues && !cached.group_state[GroupState::connected].is_true())) {
+      missed_key = std::move(key);
+      return nullptr;
+    }
+    if (ledger->writer[Writer::_written].number() + 1 >= ledger->recorder[Recorder::restate_at].number())
+      return nullptr;
+    const Ref pending = copy_of(cached.pending);
+    const int64_t sequence = cached.is_p2p ? cached.tag : cached.group_state[GroupState::next_sequence].number();
+    const int64_t number =
+        ledger->write(CALLED, thread, cached.site, cached.operation, sequence, cached.sized ? count : UNKNOWN);
+    if (!number) return nullptr;
+    if (!cached.is_p2p) cached.group_state.set(GroupState::next_sequence, integer(sequence + 1));
+    PyTuple_SET_ITEM(pending.get(), 0, PyLong_FromLongLong(number));
+    thread.set(ThreadState::last, pending);
+    return new RecordedCall{ledger, thread, pending, cached, number};
+  }
+
+  // All that the Python kernel looks at, but for the number of elements.
+  std::string key_of(c10::ArrayRef<c10::IValue> arguments, const at::Tensor& tensor, bool is_empty,
+                     const Ref& thread, PyFrameObject* frame) const {
+    std::string key;
+    key.reserve(1024);
+    append(key, this);
+    append(key, tensor.scalar_type());
+    append(key, tensor.device().type());
+    append(key, is_empty);
+    append(key, arguments[group_].toObjectRef().getSlot(0).internalToPointer());
+    if (reduce_op_ >= 0) {
+      const auto held = arguments[reduce_op_].toObjectRef().getSlot(0).toCapsule();
+      append(key, static_cast<const c10d::ReduceOp*>(held.get())->op_);
+    }
+    for (const auto& argument : arguments) {
+      if (argument.isInt()) append(key, argument.toInt());
+      if (argument.isBool()) append(key, argument.toBool());
+      if (argument.isIntList()) append(key, argument.toListRef().empty());
+    }
+    append(key, thread[ThreadState::batch].is_none());
+    append(key, PyObject_Hash(thread[ThreadState::label]));
+    append(key, thread[ThreadState::origin].number());
+    append_stack(key, frame);
+    return key;
+  }
+
+  // Of the same kind of tuple, with its first place left to fill.
+  static Ref copy_of(PyObject* pending) {
+    const Py_ssize_t size = PyTuple_GET_SIZE(pending);
+    Ref copy(PyTuple_CheckExact(pending) ? PyTuple_New(size)
+                                         : Py_TYPE(pending)->tp_alloc(Py_TYPE(pending), size));
+    for (Py_ssize_t i = 1; i < size; i++) {
+      Py_INCREF(PyTuple_GET_ITEM(pending, i));
+      PyTuple_SET_ITEM(copy.get(), i, PyTuple_GET_ITEM(pending, i));
+    }
+    return copy;
+  }
+
+  size_t data_, group_;
+  int64_t reduce_op_;
+};
+
+}  // namespace

@@ -1,0 +1,56 @@
+// Record a further pass of a `for` loop, as `PathRecorder.passed` in paths/probes.py does.
+
+#pragma once
+
+#include "objects.h"
+
+namespace {
+
+// As `PathWriter.write_again`. False at the end of the ring, which is left to Python.
+bool write_again(const Ref& file, int64_t position) {
+  const int64_t count = file[PathWriter::count].number() + 1;
+  std::string line;
+  for (const int64_t number : {count, position}) line.append(std::to_string(number)).push_back(' ');
+  const Ref last = file[PathWriter::_last];
+  line.append(PyBytes_AS_STRING(last.get()), PyBytes_GET_SIZE(last.get()));
+  const Ref bytes(PyBytes_FromStringAndSize(line.data(), line.size()));
+  PyObject* written = PyObject_CallOneArg(file[PathWriter::_append], bytes);
+  if (!written) {
+    PyErr_Clear();
+    return false;
+  }
+  Py_DECREF(written);
+  file.set(PathWriter::count, integer(count));
+  return true;
+}
+
+// False for any other turn, and for the one that a review follows.
+bool record_further_pass(PyObject* probe, Py_ssize_t turns_between_reviews) {
+  const Ref state = Ref::to(process_state);
+  const Ref paths = state[ProcessState::paths], recorder = state[ProcessState::recorder];
+  PyFrameObject* frame = PyEval_GetFrame();
+  if (paths.is_none() || paths[PathRecorder::_last_pass].get() != probe || !frame ||
+      paths[PathRecorder::_recorder].get() != recorder.get() ||
+      PyLong_AsUnsignedLong(paths[PathRecorder::_thread]) != PyThread_get_thread_ident() ||
+      PyLong_AsVoidPtr(paths[PathRecorder::_last_frame]) != frame)
+    return false;
+  const Ref code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))), recent = paths[PathRecorder::_recent];
+  if (code.get() != paths[PathRecorder::_last_code].get() ||
+      PyList_GET_SIZE(recent.get()) + 1 >= turns_between_reviews ||
+      !write_again(paths[PathRecorder::_file], recorder[Recorder::writer][Writer::_written].number()))
+    return false;
+  if (PyList_Append(recent, probe)) throw Failed{};
+  return true;
+}
+
+// `Probe.__lt__`. `parts` are the arguments of `wrap_probe`.
+PyObject* compare_probe(PyObject* parts, PyObject* const* args, Py_ssize_t size) {
+  try {
+    if (size == 2 && record_further_pass(args[0], PyLong_AsSsize_t(PyTuple_GET_ITEM(parts, 1)))) Py_RETURN_FALSE;
+  } catch (const Failed&) {
+    PyErr_Clear();  // no error of ours is the job's
+  }
+  return PyObject_Vectorcall(PyTuple_GET_ITEM(parts, 0), args, size, nullptr);
+}
+
+}  // namespace
