@@ -23,7 +23,7 @@ _LINE = re.compile(rb"(\d{1,18}) (\d{1,18}) (\d{1,18}) (\{[^\n\0]*\})?\n")
 
 
 class PathWriter:
-    __slots__ = ("_append", "_last", "_ring", "count")  # for the compiled recorder
+    __slots__ = ("_last", "_offset", "_ring", "count")  # for the compiled recorder
 
     def __init__(self, stem: str) -> None:
         fd = os.open(stem + SUFFIX, os.O_RDWR | os.O_CREAT, 0o666)
@@ -32,7 +32,7 @@ class PathWriter:
             self._ring = mmap.mmap(fd, SIZE)
         finally:
             os.close(fd)
-        self.count, self._last, self._append = 0, b"", self._ring.write
+        self.count, self._last, self._offset = 0, b"", 0
 
     def write(self, position: int, way: int, values: str) -> None:
         self._last = f"{way} {values}\n".encode()
@@ -42,12 +42,13 @@ class PathWriter:
         """Another turn with the way and the values of the last."""
         self.count += 1
         line = b"%d %d %b" % (self.count, position, self._last)
-        try:
-            self._append(line)
-        except ValueError:  # it does not fit
-            self._append(bytes(SIZE - self._ring.tell()))
-            self._ring.seek(0)
-            self._append(line)
+        length = len(line)
+        if self._offset + length > SIZE:
+            self._ring[self._offset :] = bytes(SIZE - self._offset)
+            self._offset = 0
+        # No call comes between these, so no signal handler does.
+        self._ring[self._offset : self._offset + length] = line
+        self._offset += length
 
 
 def decode_way(entry: Mapping[str, Any]) -> Turn:

@@ -16,7 +16,7 @@ PyObject* wrap_method(PyObject*, PyObject* args) try {
   if (!PyArg_ParseTuple(args, "sOOO", &name, &original, &in_python, &if_dropped)) return nullptr;
   const auto function = reinterpret_cast<PyCFunction>(
       reinterpret_cast<void (*)()>(std::strcmp(name, "wait") ? start : wait_for));
-  auto* definition = new PyMethodDef{strdup(name), function, METH_VARARGS | METH_KEYWORDS, nullptr};
+  auto* definition = new PyMethodDef{strdup(name), function, METH_FASTCALL | METH_KEYWORDS, nullptr};
   const Ref parts(PyTuple_Pack(3, original, in_python, if_dropped));
   return PyInstanceMethod_New(Ref(PyCFunction_New(definition, parts)));
 } catch (const Failed&) {
@@ -41,7 +41,7 @@ PyObject* remember(PyObject*, PyObject* args) try {
   if (!PyArg_ParseTuple(args, "OOO!IIOpppp", &group, &group_state, &PyTuple_Type, &pending, &operation, &site,
                         &tag, &sized, &queues, &is_sync, &is_ddps))
     return nullptr;
-  const std::string key = std::exchange(missed_key, {});
+  const Key key = std::exchange(missed_key, {});
   if (Ledger* ledger = key.empty() ? nullptr : active()) {
     if (ledger->cache.size() >= MAX_CACHED) ledger->cache.clear();
     ledger->cache.erase(key);

@@ -15,7 +15,7 @@ namespace {
 constexpr auto OWN_KEY = c10::DispatchKey::BackendSelect;
 constexpr auto PYTHON_KEY = c10::DispatchKey::TESTING_ONLY_GenericMode;  // no tensor has it
 
-thread_local std::string missed_key;  // the key of the call that this thread has handed to Python
+thread_local Key missed_key;  // the key of the call that this thread has handed to Python
 
 bool is_handling_an_exception() {
   PyObject *type, *value, *traceback;
@@ -26,7 +26,7 @@ bool is_handling_an_exception() {
 }
 
 // Autograd's thread works for the main one, which waits in `backward`. Its calls are placed at that line.
-bool append_main_stack(std::string& key, const Ledger& ledger) {
+bool append_main_stack(Key& key, const Ledger& ledger) {
   PyFrameObject* frame = ledger.main_thread ? PyThreadState_GetFrame(ledger.main_thread) : nullptr;
   if (!frame) return false;
   const Ref owned(reinterpret_cast<PyObject*>(frame));
@@ -118,7 +118,7 @@ class Kernel : public c10::OperatorKernel {
     const at::Tensor* tensor = nullptr;
     const int64_t count = measure(arguments[data_], tensor);
     if (!tensor) return nullptr;
-    std::string key = key_of(arguments, *tensor, count == 0, thread, frame);
+    Key key = key_of(arguments, *tensor, count == 0, thread, frame);
     if (serves_main && !append_main_stack(key, *ledger)) return nullptr;
     const auto found = ledger->cache.find(key);
     if (found == ledger->cache.end()) {
@@ -145,10 +145,9 @@ class Kernel : public c10::OperatorKernel {
   }
 
   // All that the Python kernel looks at, but for the number of elements.
-  std::string key_of(c10::ArrayRef<c10::IValue> arguments, const at::Tensor& tensor, bool is_empty,
-                     const Ref& thread, PyFrameObject* frame) const {
-    std::string key;
-    key.reserve(1024);
+  Key key_of(c10::ArrayRef<c10::IValue> arguments, const at::Tensor& tensor, bool is_empty, const Ref& thread,
+             PyFrameObject* frame) const {
+    Key key = empty_key();
     append(key, this);
     append(key, tensor.scalar_type());
     append(key, tensor.device().type());

@@ -64,9 +64,9 @@ struct Ledger {
 
   Ref recorder, writer, local;
   Py_buffer ring{};
-  std::unordered_map<std::string, CachedCall> cache;
-  std::unordered_map<std::string, uint32_t> wait_sites;  // by the stack
-  PyThreadState* main_thread = nullptr;                  // once it has made a call
+  std::unordered_map<Key, CachedCall, KeyHash> cache;
+  std::unordered_map<Key, uint32_t, KeyHash> wait_sites;  // by the stack
+  PyThreadState* main_thread = nullptr;                   // once it has made a call
 };
 
 // No global is ever freed: another thread may be in a call, and exit has no GIL to free it with.

@@ -6,7 +6,8 @@
 #include <frameobject.h>
 #include <structmember.h>
 
-#include <string>
+#include <cstdint>
+#include <vector>
 
 namespace {
 
@@ -54,7 +55,7 @@ class Field {
   X(Writer, _ring) X(Writer, _written) X(Writer, _reserved)                                             \
   X(PathRecorder, _recorder) X(PathRecorder, _file) X(PathRecorder, _thread) X(PathRecorder, _recent)   \
   X(PathRecorder, _last_pass) X(PathRecorder, _last_frame) X(PathRecorder, _last_code)                  \
-  X(PathWriter, count) X(PathWriter, _last) X(PathWriter, _append)
+  X(PathWriter, count) X(PathWriter, _last) X(PathWriter, _ring) X(PathWriter, _offset)
 
 #define DECLARE(owner, name) namespace owner { Field name; }
 FIELDS(DECLARE)
@@ -110,13 +111,30 @@ PyObject* release(const Ref& result) {
   return result;
 }
 
+// Numbers and addresses that identify a call. They are compared in full, and the hash only has to be quick.
+using Key = std::vector<uint64_t>;
+
+struct KeyHash {
+  size_t operator()(const Key& key) const {
+    uint64_t hash = 0;
+    for (const uint64_t word : key) hash = hash * 1000003 + word;
+    return hash;
+  }
+};
+
+Key empty_key() {
+  Key key;
+  key.reserve(128);  // some fifty frames
+  return key;
+}
+
 template <typename T>
-void append(std::string& key, T value) {
-  key.append(reinterpret_cast<const char*>(&value), sizeof(value));
+void append(Key& key, T value) {
+  key.push_back((uint64_t)value);
 }
 
 // Python keeps the code objects of every site alive, so their addresses are not reused.
-void append_stack(std::string& key, PyFrameObject* frame) {
+void append_stack(Key& key, PyFrameObject* frame) {
   for (Py_XINCREF(frame); frame;) {
     PyCodeObject* code = PyFrame_GetCode(frame);
     append(key, code);

@@ -2,26 +2,37 @@
 
 #pragma once
 
-#include "objects.h"
+#include "ledger.h"
+
+#include <algorithm>
+#include <charconv>
 
 namespace {
 
 // As `PathWriter.write_again`. False at the end of the ring, which is left to Python.
 bool write_again(const Ref& file, int64_t position) {
-  const int64_t count = file[PathWriter::count].number() + 1;
-  std::string line;
-  for (const int64_t number : {count, position}) line.append(std::to_string(number)).push_back(' ');
+  const int64_t count = file[PathWriter::count].number() + 1, offset = file[PathWriter::_offset].number();
   const Ref last = file[PathWriter::_last];
-  line.append(PyBytes_AS_STRING(last.get()), PyBytes_GET_SIZE(last.get()));
-  const Ref bytes(PyBytes_FromStringAndSize(line.data(), line.size()));
-  PyObject* written = PyObject_CallOneArg(file[PathWriter::_append], bytes);
-  if (!written) {
-    PyErr_Clear();
-    return false;
+  const Py_ssize_t rest = PyBytes_GET_SIZE(last.get());
+  char start[48];
+  char* end = start;
+  for (const int64_t number : {count, position}) {
+    end = std::to_chars(end, end + 20, number).ptr;
+    *end++ = ' ';
   }
-  Py_DECREF(written);
-  file.set(PathWriter::count, integer(count));
-  return true;
+  const Py_ssize_t length = end - start + rest;
+  const Ref new_count = integer(count), new_offset = integer(offset + length);
+  Py_buffer ring;
+  if (PyObject_GetBuffer(file[PathWriter::_ring], &ring, PyBUF_WRITABLE)) throw Failed{};
+  const bool fits = offset + length <= ring.len;
+  if (fits) {
+    char* place = std::copy(start, end, static_cast<char*>(ring.buf) + offset);
+    std::copy_n(PyBytes_AS_STRING(last.get()), rest, place);
+    file.set(PathWriter::count, new_count);
+    file.set(PathWriter::_offset, new_offset);
+  }
+  PyBuffer_Release(&ring);
+  return fits;
 }
 
 // False for any other turn, and for the one that a review follows.

@@ -74,16 +74,16 @@ struct Method {
 bool is_queued(const Ref& pending) { return !PyTuple_CheckExact(pending.get()); }
 
 // As `start` in waits.py.
-PyObject* start(PyObject* parts, PyObject* args, PyObject* keywords) try {
+PyObject* start(PyObject* parts, PyObject* const* args, Py_ssize_t size, PyObject* keywords) try {
   const Method method(parts);
+  const auto original = [&] { return PyObject_Vectorcall(method.original, args, size, keywords); };
   Ledger* ledger = active();
-  const Py_ssize_t size = PyTuple_GET_SIZE(args);
-  if (!ledger || !size) return PyObject_Call(method.original, args, keywords);
+  if (!ledger || !size) return original();
   const Ref thread = ledger->local[PerThread::state];
   thread.set(ThreadState::last, Py_None);
-  thread.set(ThreadState::options, PyTuple_GET_ITEM(args, size - 1));
+  thread.set(ThreadState::options, args[size - 1]);
   const auto forget_options = [&] { thread.set(ThreadState::options, Py_None); };
-  const Ref work = checked(PyObject_Call(method.original, args, keywords), forget_options);
+  const Ref work = checked(original(), forget_options);
   forget_options();
   const Ref pending = thread[ThreadState::last];
   if (!work.is_none() && !pending.is_none()) {
@@ -114,7 +114,7 @@ void note_stream_wait(const Ledger& ledger, const Ref& thread, const Ref& queued
 
 // 0 if it is not known yet. The next wait on this line will find it.
 uint32_t site_of_wait(Ledger& ledger, PyFrameObject* frame) {
-  std::string key;
+  Key key = empty_key();
   append_stack(key, frame);
   if (const auto found = ledger.wait_sites.find(key); found != ledger.wait_sites.end()) return found->second;
   PyObject* site = PyObject_CallMethodOneArg(ledger.recorder[Recorder::sites], Sites::at.name, (PyObject*)frame);
@@ -129,13 +129,13 @@ uint32_t site_of_wait(Ledger& ledger, PyFrameObject* frame) {
 }
 
 // As `wait` in waits.py, for a wait without a timeout.
-PyObject* wait_for(PyObject* parts, PyObject* args, PyObject* keywords) try {
+PyObject* wait_for(PyObject* parts, PyObject* const* args, Py_ssize_t size, PyObject* keywords) try {
   const Method method(parts);
-  const auto in_python = [&] { return PyObject_Call(method.in_python, args, keywords); };
+  const auto in_python = [&] { return PyObject_Vectorcall(method.in_python, args, size, keywords); };
   Ledger* ledger = active();
   PyFrameObject* frame = PyEval_GetFrame();
-  if (!ledger || !frame || PyTuple_GET_SIZE(args) != 1 || keywords) return in_python();
-  PyObject* work = PyTuple_GET_ITEM(args, 0);
+  if (!ledger || !frame || size != 1 || keywords) return in_python();
+  PyObject* work = args[0];
   const Ref started = ledger->recorder[Recorder::started], id(PyLong_FromVoidPtr(work));
   PyObject* entry = PyDict_GetItem(started, id);
   if (!entry) return in_python();
@@ -150,7 +150,7 @@ PyObject* wait_for(PyObject* parts, PyObject* args, PyObject* keywords) try {
     if (!only_orders_streams(pending)) return in_python();
     if (!pending[QueuedCall::is_sync].is_true()) note_stream_wait(*ledger, thread, pending);
     forget_work();
-    return PyObject_Call(method.original, args, nullptr);
+    return PyObject_CallOneArg(method.original, work);
   }
 
   // torch's synchronous functions wait where they called, so the stack is already known.
@@ -158,7 +158,7 @@ PyObject* wait_for(PyObject* parts, PyObject* args, PyObject* keywords) try {
   const uint32_t site = is_torch ? 0 : site_of_wait(*ledger, frame);
   if (!is_torch && !site) return in_python();
   if (!write_waiting(*ledger, thread, pending, site)) return in_python();
-  const Ref result = checked(PyObject_Call(method.original, args, nullptr), [&] {
+  const Ref result = checked(PyObject_CallOneArg(method.original, work), [&] {
     Ref(PyObject_CallFunction(ledger->recorder[Recorder::waited], "OO", pending.get(), Py_True));
   });
   forget_work();
