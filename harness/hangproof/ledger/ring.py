@@ -56,6 +56,11 @@ def kinds(data: bytes) -> bytes:
     return data[_KIND_AT::_SIZE]
 
 
+def is_zero(data: bytes, offset: int, size: int) -> bool:
+    """Whether one field of every record is. This is much quicker than making its `column`."""
+    return not any(data[at::_SIZE].strip(b"\0") for at in range(offset, offset + size))
+
+
 def column(data: bytes, offset: int, code: Literal["H", "I", "q", "Q"]) -> array[int]:
     """One field of every record."""
     size = array(code).itemsize

@@ -10,10 +10,10 @@ import functools
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import compress
-from struct import Struct
+from itertools import compress, pairwise
+from struct import Struct, calcsize
 
 from hangproof.ledger import ring
 from hangproof.ledger.records import (
@@ -44,8 +44,9 @@ _IS_ABOUT_A_CALL = bytes(kind in _ABOUT_A_CALL for kind in range(256))  # for `b
 
 def find(data: bytes) -> Iterator[slice]:
     """The bytes of each long stretch of routine records."""
-    kinds, threads = ring.kinds(data), ring.column(data, _THREAD_AT, "H")
-    if threads.tobytes() != bytes(2 * len(threads)):
+    kinds = ring.kinds(data)
+    if not ring.is_zero(data, _THREAD_AT, 2):
+        threads = ring.column(data, _THREAD_AT, "H")
         kinds = bytes(0 if thread else kind for kind, thread in zip(kinds, threads, strict=True))
     for match in re.finditer(b"[%s]+" % re.escape(_ROUTINE), kinds):
         if match.end() - match.start() >= SHORTEST:
@@ -65,8 +66,8 @@ class Outline:
     forwards: list[int] = field(default_factory=lambda: [0])  # with one more, for those after the last call
     loaders: list[int] = field(default_factory=lambda: [0])
 
-    steps: list[int] = field(default_factory=list)  # the places of such records
-    epochs: list[int] = field(default_factory=list)
+    steps: array[int] = field(default_factory=lambda: array("i"))  # the places of such records
+    epochs: array[int] = field(default_factory=lambda: array("i"))
     waits: array[int] = field(default_factory=lambda: array("i"))
     unaccepted: list[int] = field(default_factory=list)  # the indexes of such calls, which have no specimen
     # The places of the records that the reader has to see: those that are about a call before the stretch, and
@@ -190,7 +191,7 @@ def pack(
     outline = _outline_from(first, kinds, ring.column(data, _INDEX_AT, "q").tobytes())
     if outline is None:
         return None
-    if outline.waits and not sites.keys() >= _sites_of_waits(data, outline):
+    if not sites.keys() >= set(_picked(data, outline.waits, _SITE_AT, "I")) - {0}:
         return None
 
     called = b"".join(_call_records(kinds).unpack(data))
@@ -207,7 +208,8 @@ def pack(
     shares = _by_group(used, operation_ids.tobytes(), ring.column(called, _INDEX_AT, "q").tobytes())
     if shares is None:
         return None
-    steps, epochs = [step, *_counts_at(data, outline.steps)], [epoch, *_counts_at(data, outline.epochs)]
+    steps = [step, *_picked(data, outline.steps, _COUNT_AT, "q")]
+    epochs = [epoch, *_picked(data, outline.epochs, _COUNT_AT, "q")]
     packed = Packed(rank, first, outline, called, steps, epochs, specimens)
     return packed, Stretch(specimens, list(dict.fromkeys(known.values())), shares, packed.unpack)
 
@@ -240,11 +242,13 @@ def _group_indexes(ids: bytes, index_of: tuple[tuple[int, int], ...]) -> tuple[i
     return tuple(map(dict(index_of).__getitem__, array("I", ids)))
 
 
-def _sites_of_waits(data: bytes, outline: Outline) -> set[int]:
-    sites = ring.column(data, _SITE_AT, "I")
-    return {sites[place] for place in outline.waits} - {0}
+def _picked(data: bytes, places: array[int], offset: int, code: str) -> tuple[int, ...]:
+    """One field of the records at these places."""
+    return _picker(places.tobytes(), offset, code).unpack_from(data)
 
 
-def _counts_at(data: bytes, places: Iterable[int]) -> list[int]:
-    found = (RECORD.unpack_from(data, place * _SIZE) for place in places)
-    return [count for _, _, _, _, _, _, count, _, _ in found]
+@functools.lru_cache(maxsize=192)
+def _picker(places: bytes, offset: int, code: str) -> Struct:
+    size = calcsize(f"<{code}")
+    ends = [0, *(place * _SIZE + offset + size for place in array("i", places))]
+    return Struct("<" + "".join(f"{end - last - size}x{code}" for last, end in pairwise(ends)))
