@@ -1,3 +1,4 @@
+import importlib
 import os
 import subprocess
 import sys
@@ -11,6 +12,22 @@ from hangproof import cli
 from support import PRELUDE, write_job
 
 pytest.register_assert_rewrite("recordings")
+
+
+@pytest.fixture(scope="session")
+def kept_modules():
+    """pytester forgets the modules that an inner session imports, though their packages keep them.
+
+    That breaks any later session. Also, the fork servers must outlive it, and torch cannot be imported twice.
+    """
+    plugin = [f"hangproof.plugin.{name}" for name in ("parent", "job", "baseline")]
+    for module in ("torch", *plugin, "hypothesis.strategies", "coverage"):
+        importlib.import_module(module)
+
+
+@pytest.fixture
+def pytester(kept_modules, pytester):
+    return pytester
 
 
 @pytest.fixture(scope="session")

@@ -1,25 +1,11 @@
-import importlib
 import os
 
 import pytest
-
-# pytester forgets the modules that an inner session imports. The fork servers must outlive the session,
-# and torch cannot be imported twice.
-KEPT = (
-    "torch",
-    "hangproof.plugin.parent",
-    "hangproof.plugin.job",
-    "hangproof.plugin.baseline",
-    "hypothesis.strategies",
-    "coverage",
-)
 
 
 @pytest.fixture
 def warm_pytester(request, monkeypatch):
     """A pytester whose sessions run in this process, and share its fork servers."""
-    for module in KEPT:
-        importlib.import_module(module)
     home = os.path.expanduser("~")
     pytester = request.getfixturevalue("pytester")
     monkeypatch.setenv("HOME", home)  # pytester gives each test its own, and a server suits only one
