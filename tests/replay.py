@@ -1,11 +1,12 @@
 """All that the replay tests use of hangproof's internals."""
 
 from hangproof.judge.proofs import matching, wait_graph
+from hangproof.model.ending import Ending
 from hangproof.runs import loading
 from hangproof.runs.folder import RunFolder
 from hangproof.runs.index import LedgerIndex
 from hangproof.runs.node import ProcessStatus
-from hangproof.session import stored
+from hangproof.session import result, stored
 
 
 def explain(folder):
@@ -17,7 +18,7 @@ class PartialRun:
     """A stored run of one attempt, read a little at a time, as a supervisor reads a running job."""
 
     def __init__(self, folder):
-        index = LedgerIndex(foreign=True)
+        self._index = index = LedgerIndex(foreign=True)
         loading.open_node(index, RunFolder(folder), [])
         (self._attempt,) = index.attempts
 
@@ -29,6 +30,11 @@ class PartialRun:
             return ProcessStatus(records[process.rank], gone, 0 if gone else None)
 
         self._attempt.read(status_of)
+
+    def finding(self):
+        """Read the rest, and judge it."""
+        self._attempt.read(self._index.stored_status)
+        return result.judge_run(self._index, [self._attempt], Ending("unknown"), None, []).finding
 
     def proofs(self):
         """The mismatches and the endless waits in what has been read."""

@@ -16,6 +16,7 @@ from hangproof.model.paths import Turn
 
 _AFTER_A_MISMATCH = 256  # calls to keep just after it, and at the end
 _BEFORE_A_SIGN, _AFTER_A_SIGN = 16, 72
+_AROUND_A_TURN = 2
 _MOST_EARLY = 2000  # calls of one group
 
 
@@ -51,7 +52,9 @@ def _keep_signs(
     wanted = [
         range(seq - _BEFORE_A_SIGN, seq + _AFTER_A_SIGN) for seq in _new_differences(history, group, dropped)
     ]
-    wanted += [range(seq - 2, seq + 2) for seq in _after_lone_turns(paired, dropped, first_turns)]
+    near = [seq for seq in paired if seq < end + _AROUND_A_TURN]  # a turn may come just after the last to go
+    turns = _after_lone_turns(paired, near, first_turns)
+    wanted += [range(seq - _AROUND_A_TURN, seq + _AROUND_A_TURN) for seq in turns]
     fresh = [seq for seq in dict.fromkeys(chain(*wanted)) if seq in paired and seq not in early]
     for seq in fresh[: _MOST_EARLY - len(early)]:
         early[seq] = paired[seq]
@@ -79,5 +82,5 @@ def _after_lone_turns(
         calls = [paired[seq][rank] for seq in numbers if rank in paired[seq]] if lone else []
         for turn in lone:
             at = bisect.bisect_right(calls, turn.position, key=lambda call: call.number)
-            if 0 < at < len(calls):
+            if at < len(calls) and (at or calls[0].seq == 0):  # or else it was kept with earlier calls
                 yield calls[at].seq

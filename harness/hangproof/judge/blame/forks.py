@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from hangproof import frameworks
@@ -54,7 +55,7 @@ def first_skip(history: History, a: Sequence[Call], b: Sequence[Call], at: int) 
     skips: list[tuple[int, int]] = []  # the position, and the rank that skipped
     known: dict[int, Controls] = {}
     loops: set[Line | None] | None = None  # those that all the calls since are in. None is a framework's
-    for position in reversed(range(1, min(at, len(b)))):
+    for position in reversed(range(0 if a[0].seq == 0 else 1, min(at, len(b)))):
         calls, stack = (a[position], b[position]), a[position].site.stack
         if calls[0].site.identity not in known:
             known[calls[0].site.identity] = controls_of(history.sources, stack)
@@ -68,7 +69,7 @@ def first_skip(history: History, a: Sequence[Call], b: Sequence[Call], at: int) 
         if calls[0].site.identity != calls[1].site.identity:
             continue
         windows = [
-            Window(path, side[position - 1].number, side[position].number)
+            Window(path, _number_before(history, side, position), side[position].number)
             for path, side in zip(paths, (a, b), strict=True)
         ]
         for skipper, (own, theirs) in ((calls[1].rank, windows), (calls[0].rank, windows[::-1])):
@@ -79,6 +80,14 @@ def first_skip(history: History, a: Sequence[Call], b: Sequence[Call], at: int) 
     if count == sum(others for _, others in rest):
         return None
     return min(position for position, rank in skips if rank == most)
+
+
+def _number_before(history: History, calls: Sequence[Call], position: int) -> int:
+    """The record of the call before this one. For a group's first, that is the rank's last on any other group."""
+    if position:
+        return calls[position - 1].number
+    numbers = (call.number for call in history.ranks[calls[0].rank].known_calls if not call.thread)
+    return max(takewhile(calls[0].number.__gt__, numbers), default=0)
 
 
 def before_message(history: History, call: Call) -> Fork | None:

@@ -185,6 +185,8 @@ def _parted_in_a_framework(case: _Unmatched) -> Blame | None:
 def _first_time_under_a_condition(case: _Unmatched) -> Blame | None:
     """No rank has made the call before, so it is extra; unless the others jumped out of the job, or by their data."""
     has_left = case.others.call is None
+    if case.others.call and case.others.call.site.identity == case.call.site.identity:
+        return case.skipped  # they have made it in the loop's next pass
     if fork := case.fork:
         has_jumped = fork.control.exit and (has_left or not fork.is_about_rank(case.others.rank))
         return case.skipped if has_jumped else case.extra
