@@ -19,10 +19,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: install
 	$(BIN)/hangproof repros --verbose log_dir_rank_zero
 
+# Three at a time, as many tests wait for a limit to run out.
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal -m "not (slow or exhaustive or releases)"
+	$(BIN)/pytest -n 3 --dist worksteal -m "not (slow or exhaustive or releases)"
 
-# Three at a time, as many of these wait for a limit to run out.
 test-full: install
 	$(BIN)/pytest -n 3 --dist worksteal -m "slow and not (exhaustive or releases)"
 
