@@ -165,6 +165,7 @@ reduce(45_000, every=100)  # past the end of the ring
 reduce(3, depth=2)  # the same loop, in other frames
 count_to(3)  # and on another thread
 count_to(5000)  # it makes no collective, and is switched off
+(thread := threading.Thread(target=reduce, args=[1000, 100]), thread.start(), thread.join())
 for size in (1, 2, 2):
     reduce(size)
 print(len(passes))
@@ -215,7 +216,8 @@ def test_each_field_that_the_cpp_uses_exists(cache, run_job):
         from hangproof.rank.state import state
         own = state.recorder
         objects = [state, own, own.writer, own.sites, own.local, own.thread, own.groups.states[0], QueuedCall(0, 0)]
-        objects += [state.paths, state.paths._file]
+        probe = next(each for each in state.probed_constants[-1] if hasattr(each, "way"))
+        objects += [state.paths, state.paths._file, probe, probe.way]
         by_class = {type(each).__name__: each for each in objects}
         fields = state.call_cache.fields()
         assert {owner for owner, _ in fields} == by_class.keys()

@@ -159,7 +159,7 @@ def prepare() -> None:
 
 
 def use_the_compiled_recorder() -> None:
-    """Leave a loop's further passes to it, if it has been loaded by now."""
+    """Leave the commonest turns to it, if it has been loaded by now."""
     if state.call_cache:
         compiled = state.call_cache.wrap_probe(Probe.__lt__, _TURNS_BETWEEN_REVIEWS)
         Probe.__lt__ = compiled  # type: ignore[method-assign]

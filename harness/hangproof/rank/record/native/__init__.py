@@ -54,7 +54,7 @@ class CallCache(Protocol):
         """
 
     def wrap_probe(self, in_python: object, turns_between_reviews: int, /) -> Callable[..., bool]:
-        """Its version of `Probe.__lt__`, which takes only the further passes of a `for` loop."""
+        """Its version of `Probe.__lt__`, for a `for` loop's further passes and for other threads."""
 
     def forget(self) -> None:
         """Drop every cached call."""

@@ -55,6 +55,7 @@ class Field {
   X(Writer, _ring) X(Writer, _written) X(Writer, _reserved)                                             \
   X(PathRecorder, _recorder) X(PathRecorder, _file) X(PathRecorder, _thread) X(PathRecorder, _recent)   \
   X(PathRecorder, _last_pass) X(PathRecorder, _last_frame) X(PathRecorder, _last_code)                  \
+  X(Probe, way) X(Way, kind)                                                                            \
   X(PathWriter, count) X(PathWriter, _last) X(PathWriter, _ring) X(PathWriter, _offset)
 
 #define DECLARE(owner, name) namespace owner { Field name; }

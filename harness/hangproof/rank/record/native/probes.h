@@ -1,4 +1,5 @@
-// Record a further pass of a `for` loop, as `PathRecorder.passed` in paths/probes.py does.
+// The commonest cases of `PathRecorder.passed` in paths/probes.py: a further pass of a `for` loop, and a turn on
+// another thread, which is only counted.
 
 #pragma once
 
@@ -35,21 +36,29 @@ bool write_again(const Ref& file, int64_t position) {
   return fits;
 }
 
-// False for any other turn, and for the one that a review follows.
-bool record_further_pass(PyObject* probe, Py_ssize_t turns_between_reviews) {
-  const Ref state = Ref::to(process_state);
-  const Ref paths = state[ProcessState::paths], recorder = state[ProcessState::recorder];
+bool write_further_pass(const Ref& paths, const Ref& recorder, PyObject* probe) {
   PyFrameObject* frame = PyEval_GetFrame();
-  if (paths.is_none() || paths[PathRecorder::_last_pass].get() != probe || !frame ||
-      paths[PathRecorder::_recorder].get() != recorder.get() ||
-      PyLong_AsUnsignedLong(paths[PathRecorder::_thread]) != PyThread_get_thread_ident() ||
+  if (paths[PathRecorder::_last_pass].get() != probe || !frame ||
       PyLong_AsVoidPtr(paths[PathRecorder::_last_frame]) != frame)
     return false;
-  const Ref code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))), recent = paths[PathRecorder::_recent];
-  if (code.get() != paths[PathRecorder::_last_code].get() ||
-      PyList_GET_SIZE(recent.get()) + 1 >= turns_between_reviews ||
-      !write_again(paths[PathRecorder::_file], recorder[Recorder::writer][Writer::_written].number()))
-    return false;
+  const Ref code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  return code.get() == paths[PathRecorder::_last_code].get() &&
+         write_again(paths[PathRecorder::_file], recorder[Recorder::writer][Writer::_written].number());
+}
+
+bool is_a_handler(PyObject* probe) {
+  return PyUnicode_CompareWithASCIIString(Ref::to(probe)[Probe::way][Way::kind], "handler") == 0;
+}
+
+// False if the turn is left to Python, as is the one that a review follows.
+bool take_turn(PyObject* probe, Py_ssize_t turns_between_reviews) {
+  const Ref state = Ref::to(process_state);
+  const Ref paths = state[ProcessState::paths], recorder = state[ProcessState::recorder];
+  if (paths.is_none() || paths[PathRecorder::_recorder].get() != recorder.get()) return false;
+  const Ref recent = paths[PathRecorder::_recent];
+  if (PyList_GET_SIZE(recent.get()) + 1 >= turns_between_reviews) return false;
+  const bool is_main = PyLong_AsUnsignedLong(paths[PathRecorder::_thread]) == PyThread_get_thread_ident();
+  if (is_main ? !write_further_pass(paths, recorder, probe) : is_a_handler(probe)) return false;
   if (PyList_Append(recent, probe)) throw Failed{};
   return true;
 }
@@ -57,7 +66,7 @@ bool record_further_pass(PyObject* probe, Py_ssize_t turns_between_reviews) {
 // `Probe.__lt__`. `parts` are the arguments of `wrap_probe`.
 PyObject* compare_probe(PyObject* parts, PyObject* const* args, Py_ssize_t size) {
   try {
-    if (size == 2 && record_further_pass(args[0], PyLong_AsSsize_t(PyTuple_GET_ITEM(parts, 1)))) Py_RETURN_FALSE;
+    if (size == 2 && take_turn(args[0], PyLong_AsSsize_t(PyTuple_GET_ITEM(parts, 1)))) Py_RETURN_FALSE;
   } catch (const Failed&) {
     PyErr_Clear();  // no error of ours is the job's
   }
