@@ -19,15 +19,16 @@ from benchmarks.common import HANGPROOF, JOBS, ROUNDS, TORCHRUN, compare, quietl
 
 
 def further_tests(scratch: Path) -> None:
-    """The time of each two-rank test after the first, as pytest reports it."""
+    """The time of each two-rank test after the first, as pytest reports it, in alternating runs."""
     files = {
         "MultiProcessTestCase": "under_multi_process_test_case",
         "MultiProcContinuousTest": "under_multi_proc_continuous_test",
         "hangproof": "under_ranks",
     }
-    seconds = {}
-    for name, file in files.items():
-        seconds[name] = _test_times(shutil.copy(JOBS / f"{file}.py", scratch), scratch)[1:-1]
+    seconds: dict[str, list[float]] = {name: [] for name in files}
+    for _ in range(ROUNDS):
+        for name, file in files.items():
+            seconds[name] += _test_times(shutil.copy(JOBS / f"{file}.py", scratch), scratch)[1:-1]
     compare("each further two-rank test", seconds, "s", 3)
 
 

@@ -30,6 +30,7 @@ from hangproof.model.ownership import library_of
 from hangproof.plugin.request import FoundImports
 from hangproof.rank.forkserver import environ, modules, threads
 from hangproof.rank.patching import patched
+from hangproof.rank.startup import forked
 
 __tracebackhide__ = True
 
@@ -54,7 +55,7 @@ class ImportWatch:
         self._own: set[str] = set()  # the user's modules
         self._changed_by: dict[str, str] = {}  # for each variable, the module that changed it
         self._env = dict(os.environ)
-        self._inherited = set(sys.modules)
+        self._is_inherited = forked.loaded_by_now()
         self._dtype = _default_dtype()
 
     @contextlib.contextmanager
@@ -164,10 +165,10 @@ class ImportWatch:
 
     def _was_put_there(self, name: str) -> bool:
         """As a mock is, or a test's module by pytest. A package may well make up modules of its own."""
-        if name in self._inherited:
+        if self._is_inherited(name):
             return False
         package = name.partition(".")[0]
-        is_known = package in self._inherited or package in self._loaded
+        is_known = self._is_inherited(package) or package in self._loaded
         return not is_known or isinstance(_loader_of(name), AssertionRewritingHook)
 
     def _read(self, variable: str) -> None:

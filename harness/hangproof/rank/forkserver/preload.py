@@ -21,6 +21,7 @@ from hangproof.rank.startup import attach
 from hangproof.rank.state import state
 
 _FOR_EACH_RANK = (
+    "hangproof.rank.record.output",
     "hangproof.rank.record.tasks",
     "hangproof.rank.startup.reexec",
     "hangproof.rank.threads.responder",

@@ -6,6 +6,7 @@ through what was inherited.
 
 from __future__ import annotations
 
+import _io
 import atexit
 import contextlib
 import ctypes
@@ -21,6 +22,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from types import ModuleType
 from typing import NoReturn
 
@@ -28,12 +30,27 @@ from hangproof.model.frames import frame_at
 from hangproof.rank.startup import main
 
 _LAST_INHERITED = f"{__name__}.last_inherited"  # a mark in `sys.modules`, which keeps its order
+_in_server: set[str] = set()  # the names of its modules
 
 
 def prepare() -> None:
     """In the server, after its last import: make its ranks look at each folder anew."""
     sys.path_importer_cache.pop("", None)
     importlib.invalidate_caches()
+    _in_server.clear()
+    _in_server.update(sys.modules)
+
+
+def loaded_by_now() -> Callable[[str], bool]:
+    """What tells later on whether a module was loaded at this point."""
+    own = set(_newest_first())
+    return lambda name: name in own or name in _in_server
+
+
+def _newest_first() -> list[str]:
+    """The modules that were not inherited from a server."""
+    is_new = functools.partial(operator.ne, _LAST_INHERITED)  # no Python code, so no thread imports meanwhile
+    return list(itertools.takewhile(is_new, reversed(sys.modules)))
 
 
 def run(assignment: main.Assignment) -> NoReturn:
@@ -91,9 +108,7 @@ def _finalize() -> None:
 
 def _release_globals() -> None:
     """Run the destructors of the job's objects: they close archives and delete temporary files."""
-    is_new = functools.partial(operator.ne, _LAST_INHERITED)  # no Python code, so no thread imports meanwhile
-    newest_first = list(itertools.takewhile(is_new, reversed(sys.modules)))
-    names = dict.fromkeys(["__main__", "__mp_main__", *reversed(newest_first)])
+    names = dict.fromkeys(["__main__", "__mp_main__", *reversed(_newest_first())])
     own = [name for name in names if _is_own(sys.modules.get(name))]
     modules = [weakref.ref(sys.modules.pop(name)) for name in own]
     gc.collect()  # quick: the server froze everything that it made
@@ -132,9 +147,8 @@ def _finish_gpu_work() -> None:
 def _flush_files() -> None:
     objects = gc.get_objects()
     keys = list(map(id, kinds := list(map(type, objects))))  # ids, as a class may be unhashable
-    of_files = {
-        key for key, kind in dict(zip(keys, kinds, strict=True)).items() if issubclass(kind, io.IOBase)
-    }
+    base = _io._IOBase  # a check against the abstract `io.IOBase` is slow
+    of_files = {key for key, kind in dict(zip(keys, kinds, strict=True)).items() if issubclass(kind, base)}
     files = itertools.compress(objects, map(of_files.__contains__, keys))
     # Text layers first: they write into the buffered ones.
     for file in sorted(
