@@ -22,10 +22,6 @@ class Plugin(Base):
     def static():
         return "static"
 
-    @property
-    def trap(self):
-        raise SystemExit
-
 @pytest.fixture(autouse=True)
 def second_by_name():
     order.append(2)
