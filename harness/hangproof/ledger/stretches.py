@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress, pairwise
 from struct import Struct, calcsize
+from typing import Any
 
 from hangproof.ledger import ring
 from hangproof.ledger.records import (
@@ -78,12 +79,6 @@ class Outline:
     def events(self) -> int:
         """How many the training loop had."""
         return sum(self.forwards) + sum(self.loaders) + len(self.steps) + len(self.epochs)
-
-
-@functools.lru_cache(maxsize=64)
-def _call_records(kinds: bytes) -> Struct:
-    """Picks the CALLED records out of a stretch."""
-    return Struct("<" + "".join(f"{_SIZE}s" if kind == CALLED else f"{_SIZE}x" for kind in kinds))
 
 
 @functools.lru_cache(maxsize=128)
@@ -194,7 +189,7 @@ def pack(
     if not sites.keys() >= set(_picked(data, outline.waits, _SITE_AT, "I")) - {0}:
         return None
 
-    called = b"".join(_call_records(kinds).unpack(data))
+    called = b"".join(_picked(data, outline.places, 0, f"{_SIZE}s"))
     operation_ids = ring.column(called, _DETAIL_AT, "I")
     counts, site_ids = ring.column(called, _COUNT_AT, "q"), ring.column(called, _SITE_AT, "I")
     keys = zip(operation_ids, counts, site_ids, outline.forwards, strict=False)
@@ -242,12 +237,12 @@ def _group_indexes(ids: bytes, index_of: tuple[tuple[int, int], ...]) -> tuple[i
     return tuple(map(dict(index_of).__getitem__, array("I", ids)))
 
 
-def _picked(data: bytes, places: array[int], offset: int, code: str) -> tuple[int, ...]:
-    """One field of the records at these places."""
+def _picked(data: bytes, places: array[int], offset: int, code: str) -> tuple[Any, ...]:
+    """One field, or the whole, of the records at these places. `code` is a `struct` format."""
     return _picker(places.tobytes(), offset, code).unpack_from(data)
 
 
-@functools.lru_cache(maxsize=192)
+@functools.lru_cache(maxsize=256)
 def _picker(places: bytes, offset: int, code: str) -> Struct:
     size = calcsize(f"<{code}")
     ends = [0, *(place * _SIZE + offset + size for place in array("i", places))]
