@@ -20,7 +20,6 @@ from support import marked_lines, write_job
 pytestmark = pytest.mark.slow
 
 BUILD = protocol.python_calling("hangproof.rank.record.native.build", "main()")
-PLAIN = {native.SWITCH: "0"} if os.path.exists(native.path_for(torch)) else {}
 PRELUDE = """\
 import sys
 import torch, torch.distributed as dist
@@ -93,6 +92,11 @@ def cache(tmp_path_factory):
     return folder
 
 
+def plain():
+    """Ask just before the job: an earlier one may have built the recorder in the background."""
+    return {native.SWITCH: "0"} if os.path.exists(native.path_for(torch)) else {}
+
+
 def using(cache):
     return {"HANGPROOF_CACHE": str(cache)}
 
@@ -128,7 +132,7 @@ def test_both_recorders_agree(cache, tmp_path):
     compiled, script = using(cache), write_job(tmp_path, VARIED, PRELUDE)
     for backend in ("gloo", "queued"):
         ledgers, in_python = [], []
-        for env in (PLAIN, compiled):
+        for env in (plain(), compiled):
             verdict = run(script, backend, env)
             assert verdict.outcome == "pass", verdict.report
             ledgers.append(ledger_of(verdict, 0) + ledger_of(verdict, 1))
@@ -174,7 +178,7 @@ print(len(passes))
 
 def test_both_recorders_write_the_same_turns(cache, run_job):
     turns, in_python = [], []
-    for start, env in (("fork", PLAIN), ("fork", using(cache)), ("spawn", using(cache))):
+    for start, env in (("fork", plain()), ("fork", using(cache)), ("spawn", using(cache))):
         verdict = run_job(LOOPS, 1, start=start, env=env)
         assert verdict.outcome == "pass", verdict.report
         (path,) = Path(verdict.run_dir).glob(f"ledgers/*{paths.SUFFIX}")
@@ -200,7 +204,7 @@ def test_both_recorders_count_what_else_could_make_a_call(cache, run_job):
         rpc.shutdown()
         timer.cancel()
     """
-    for env in (PLAIN, using(cache)):
+    for env in (plain(), using(cache)):
         verdict = run_job(body, 1, start="fork", env={**env, "TP_SOCKET_IFNAME": "lo"})
         assert verdict.outcome == "pass", verdict.report
         (path,) = Path(verdict.run_dir).glob(f"ledgers/*{records.RECORDS}")
