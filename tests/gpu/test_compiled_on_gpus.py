@@ -11,7 +11,7 @@ from support import write_job
 pytestmark = [pytest.mark.multigpu, pytest.mark.slow]
 
 JOB = """
-import os, sys
+import os, queue, sys, threading, time
 import torch, torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -27,13 +27,25 @@ on_gloo = nn.parallel.DistributedDataParallel(nn.Linear(4, 4).to(device), proces
 sharded = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(device)
 for module in (*sharded, sharded):
     fully_shard(module)
+on_cpu, on_gpu = torch.ones(4, requires_grad=True), torch.ones(4, device=device, requires_grad=True)
+reduced = queue.SimpleQueue()
+def wait_on_two_lines(gradient):  # the main thread runs it, while autograd's runs the next
+    reduced.get()
+    reduced.get()
+def reduce_beside_each(gradient):
+    main, start = threading.main_thread().ident, wait_on_two_lines.__code__.co_firstlineno
+    for line in (start + 1, start + 2):
+        while sys._current_frames()[main].f_lineno != line:
+            time.sleep(0.001)
+        reduced.put(dist.all_reduce(x))
+on_cpu.register_hook(wait_on_two_lines)
+on_gpu.register_hook(reduce_beside_each)
 for step in range(8):
     before = len(in_python)
     for model in (replicated, on_gloo, sharded):
-        if step % 2:
-            model(x).sum().backward()
-        else:
-            model(x).mean().backward()  # the same hooks, for another line
+        model(x).sum().backward()
+        model(x).mean().backward()  # the same hooks, for another line
+    (on_cpu.sum() + on_gpu.sum().cpu()).backward()
     dist.all_reduce(x.clone(), async_op=True).wait()
     (dist.recv if rank else dist.send)(x, 1 - rank)
     messages = [dist.P2POp(op, x.clone(), 1 - rank) for op in (dist.isend, dist.irecv)]

@@ -220,8 +220,7 @@ def test_each_field_that_the_cpp_uses_exists(cache, run_job):
         from hangproof.rank.state import state
         own = state.recorder
         objects = [state, own, own.writer, own.sites, own.local, own.thread, own.groups.states[0], QueuedCall(0, 0)]
-        probe = next(each for each in state.probed_constants[-1] if hasattr(each, "way"))
-        objects += [state.paths, state.paths._file, probe, probe.way]
+        objects += [state.paths, state.paths._file]
         by_class = {type(each).__name__: each for each in objects}
         fields = state.call_cache.fields()
         assert {owner for owner, _ in fields} == by_class.keys()

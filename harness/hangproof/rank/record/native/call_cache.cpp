@@ -41,7 +41,7 @@ PyObject* remember(PyObject*, PyObject* args) try {
   if (!PyArg_ParseTuple(args, "OOO!IIOpppp", &group, &group_state, &PyTuple_Type, &pending, &operation, &site,
                         &tag, &sized, &queues, &is_sync, &is_ddps))
     return nullptr;
-  const Key key = std::exchange(missed_key, {});
+  const Key key = std::exchange(call_key, {});
   if (Ledger* ledger = key.empty() ? nullptr : active()) {
     if (ledger->cache.size() >= MAX_CACHED) ledger->cache.clear();
     ledger->cache.erase(key);

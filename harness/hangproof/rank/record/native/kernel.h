@@ -7,6 +7,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <memory>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <utility>
 
@@ -15,24 +16,23 @@ namespace {
 constexpr auto OWN_KEY = c10::DispatchKey::BackendSelect;
 constexpr auto PYTHON_KEY = c10::DispatchKey::TESTING_ONLY_GenericMode;  // no tensor has it
 
-thread_local Key missed_key;  // the key of the call that this thread has handed to Python
-
-bool is_handling_an_exception() {
-  PyObject *type, *value, *traceback;
-  PyErr_GetExcInfo(&type, &value, &traceback);
-  const bool found = value && value != Py_None;
-  Py_XDECREF(type), Py_XDECREF(value), Py_XDECREF(traceback);
-  return found;
-}
+// The key of the call that this thread is looking up, or has handed to Python. A cached call reuses its memory.
+thread_local Key call_key;
 
 // Autograd's thread works for the main one, which waits in `backward`. Its calls are placed at that line.
-bool append_main_stack(Key& key, const Ledger& ledger) {
+// 0 if that is not known.
+uint32_t site_of_main_thread(Ledger& ledger) {
   PyFrameObject* frame = ledger.main_thread ? PyThreadState_GetFrame(ledger.main_thread) : nullptr;
-  if (!frame) return false;
+  if (!frame) return 0;
   const Ref owned(reinterpret_cast<PyObject*>(frame));
-  append(key, ledger.main_thread);  // where the one stack ends and the other begins
-  append_stack(key, frame);
-  return true;
+  // The stack is walked once in a backward pass, and again if it has moved, as for the hook of a CPU tensor.
+  const int backward_pass = torch::autograd::get_current_graph_task_id();
+  const std::tuple place{backward_pass, frame, instruction_of(frame)};
+  if (backward_pass < 0 || place != ledger.main_place || !ledger.main_site) {
+    ledger.main_site = ledger.site_at(frame);
+    ledger.main_place = place;
+  }
+  return ledger.main_site;
 }
 
 int64_t measure(const c10::IValue& value, const at::Tensor*& last) {
@@ -79,7 +79,7 @@ class Kernel : public c10::OperatorKernel {
     with_python([&] { call = record(arguments); });
     if (!call) {
       op.redispatchBoxed(below.add(PYTHON_KEY), stack);
-      return missed_key.clear();  // this may be a signal handler's call, in the middle of another
+      return call_key.clear();  // this may be a signal handler's call, in the middle of another
     }
     try {
       op.redispatchBoxed(below, stack);
@@ -104,11 +104,12 @@ class Kernel : public c10::OperatorKernel {
   }
 
   RecordedCall* record(c10::ArrayRef<c10::IValue> arguments) const {
-    missed_key.clear();
+    Key& key = call_key;
+    key.clear();
     Ledger* ledger = active();
     if (!ledger || !Ref::to(process_state)[ProcessState::intercept].is_none()) return nullptr;
     PyFrameObject* frame = PyEval_GetFrame();
-    const Ref thread = ledger->local[PerThread::state];
+    const Ref thread = ledger->thread_state();
     const bool serves_main = thread[ThreadState::serves_main].is_true();
     if (!serves_main && thread[ThreadState::number].number() == 0) ledger->main_thread = PyThreadState_Get();
     if ((!frame && !serves_main) || thread[ThreadState::blocking].is_true() ||
@@ -118,19 +119,18 @@ class Kernel : public c10::OperatorKernel {
     const at::Tensor* tensor = nullptr;
     const int64_t count = measure(arguments[data_], tensor);
     if (!tensor) return nullptr;
-    Key key = key_of(arguments, *tensor, count == 0, thread, frame);
-    if (serves_main && !append_main_stack(key, *ledger)) return nullptr;
+    const uint32_t main_site = serves_main ? site_of_main_thread(*ledger) : 0;
+    if (serves_main && !main_site) return nullptr;
+    append(key, main_site);
+    append_call(key, arguments, *tensor, count == 0, thread);
+    append_stack(key, frame);
     const auto found = ledger->cache.find(key);
-    if (found == ledger->cache.end()) {
-      missed_key = std::move(key);
-      return nullptr;
-    }
+    if (found == ledger->cache.end()) return nullptr;
     const CachedCall cached = found->second;
     if (referent(cached.group).is_none() ||
-        (cached.queues && !cached.group_state[GroupState::connected].is_true())) {
-      missed_key = std::move(key);
+        (cached.queues && !cached.group_state[GroupState::connected].is_true()))
       return nullptr;
-    }
+    key.clear();
     if (ledger->writer[Writer::_written].number() + 1 >= ledger->recorder[Recorder::restate_at].number())
       return nullptr;
     const Ref pending = copy_of(cached.pending);
@@ -144,10 +144,9 @@ class Kernel : public c10::OperatorKernel {
     return new RecordedCall{ledger, thread, pending, cached, number};
   }
 
-  // All that the Python kernel looks at, but for the number of elements.
-  Key key_of(c10::ArrayRef<c10::IValue> arguments, const at::Tensor& tensor, bool is_empty, const Ref& thread,
-             PyFrameObject* frame) const {
-    Key key = empty_key();
+  // All that the Python kernel looks at, but for the stack and the number of elements.
+  void append_call(Key& key, c10::ArrayRef<c10::IValue> arguments, const at::Tensor& tensor, bool is_empty,
+                   const Ref& thread) const {
     append(key, this);
     append(key, tensor.scalar_type());
     append(key, tensor.device().type());
@@ -165,8 +164,6 @@ class Kernel : public c10::OperatorKernel {
     append(key, thread[ThreadState::batch].is_none());
     append(key, PyObject_Hash(thread[ThreadState::label]));
     append(key, thread[ThreadState::origin].number());
-    append_stack(key, frame);
-    return key;
   }
 
   // Of the same kind of tuple, with its first place left to fill.

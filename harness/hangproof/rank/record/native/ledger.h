@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <tuple>
 #include <unordered_map>
 
 namespace {
@@ -38,6 +39,34 @@ struct Ledger {
     if (PyObject_GetBuffer(writer[Writer::_ring], &ring, PyBUF_WRITABLE)) throw Failed{};
   }
 
+  // The calling thread's `ThreadState`. A `threading.local` is slow to read, and calls come in runs from one thread.
+  Ref thread_state() {
+    const uint64_t id = PyThreadState_GetID(PyThreadState_Get());  // never reused
+    if (!last_thread || id != last_thread_id) {
+      const Ref found = local[PerThread::state];
+      last_thread_id = id;
+      Py_XSETREF(last_thread, release(found));
+      return found;
+    }
+    return Ref::to(last_thread);
+  }
+
+  // `Sites.at`, which is asked once for each stack. 0 if that fails.
+  uint32_t site_at(PyFrameObject* frame) {
+    Key stack;
+    stack.reserve(128);  // two words for each frame
+    append_stack(stack, frame);
+    if (const auto found = sites.find(stack); found != sites.end()) return found->second;
+    PyObject* site = PyObject_CallMethodOneArg(recorder[Recorder::sites], Sites::at.name, (PyObject*)frame);
+    if (!site) {
+      if (!PyErr_ExceptionMatches(PyExc_Exception)) throw Failed{};
+      PyErr_Clear();  // Python will meet it again, and give up recording
+      return 0;
+    }
+    if (sites.size() >= MAX_CACHED) sites.clear();
+    return sites[stack] = Ref(site).number();
+  }
+
   // 0 if the place has not been reserved yet, which is Python's job.
   int64_t write(Kind kind, const Ref& thread, uint32_t site, uint32_t detail, int64_t index,
                 int64_t count) const {
@@ -65,8 +94,12 @@ struct Ledger {
   Ref recorder, writer, local;
   Py_buffer ring{};
   std::unordered_map<Key, CachedCall, KeyHash> cache;
-  std::unordered_map<Key, uint32_t, KeyHash> wait_sites;  // by the stack
-  PyThreadState* main_thread = nullptr;                   // once it has made a call
+  std::unordered_map<Key, uint32_t, KeyHash> sites;  // by the stack
+  PyThreadState* main_thread = nullptr;              // once it has made a call
+  uint32_t main_site = 0;                            // as it was at `main_place`
+  std::tuple<int, PyFrameObject*, int> main_place;   // a backward pass, a frame and its instruction
+  PyObject* last_thread = nullptr;                   // what `thread_state` last gave
+  uint64_t last_thread_id = 0;
 };
 
 // No global is ever freed: another thread may be in a call, and exit has no GIL to free it with.

@@ -23,7 +23,7 @@ class Field {
   }
 
  private:
-  void look_up(PyTypeObject* type) {
+  [[gnu::cold, gnu::noinline]] void look_up(PyTypeObject* type) {
     PyObject* found = PyObject_GetAttr(reinterpret_cast<PyObject*>(type), name);
     if (!found) PyErr_Clear();
     const bool is_member = found && Py_TYPE(found) == &PyMemberDescr_Type;
@@ -55,7 +55,6 @@ class Field {
   X(Writer, _ring) X(Writer, _written) X(Writer, _reserved)                                             \
   X(PathRecorder, _recorder) X(PathRecorder, _file) X(PathRecorder, _thread) X(PathRecorder, _recent)   \
   X(PathRecorder, _last_pass) X(PathRecorder, _last_frame) X(PathRecorder, _last_code)                  \
-  X(Probe, way) X(Way, kind)                                                                            \
   X(PathWriter, count) X(PathWriter, _last) X(PathWriter, _ring) X(PathWriter, _offset)
 
 #define DECLARE(owner, name) namespace owner { Field name; }
@@ -78,7 +77,7 @@ class Ref {
   ~Ref() { Py_DECREF(object_); }
   operator PyObject*() const { return object_; }
   PyObject* get() const { return object_; }
-  Ref operator[](Field& field) const {
+  [[gnu::always_inline]] Ref operator[](Field& field) const {
     PyObject** slot = field.slot_in(object_);
     return slot && *slot ? to(*slot) : Ref(PyObject_GetAttr(object_, field.name));
   }
@@ -107,6 +106,14 @@ struct Gil {
 
 Ref referent(PyObject* weak) { return Ref(PyObject_CallNoArgs(weak)); }
 
+bool is_handling_an_exception() {
+  PyObject *type, *value, *traceback;
+  PyErr_GetExcInfo(&type, &value, &traceback);
+  const bool found = value && value != Py_None;
+  Py_XDECREF(type), Py_XDECREF(value), Py_XDECREF(traceback);
+  return found;
+}
+
 PyObject* release(const Ref& result) {
   Py_INCREF(result.get());
   return result;
@@ -123,15 +130,17 @@ struct KeyHash {
   }
 };
 
-Key empty_key() {
-  Key key;
-  key.reserve(128);  // some fifty frames
-  return key;
-}
-
 template <typename T>
 void append(Key& key, T value) {
   key.push_back((uint64_t)value);
+}
+
+int instruction_of(PyFrameObject* frame) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return PyFrame_GetLasti(frame);
+#else
+  return frame->f_lasti;
+#endif
 }
 
 // Python keeps the code objects of every site alive, so their addresses are not reused.
@@ -140,11 +149,7 @@ void append_stack(Key& key, PyFrameObject* frame) {
     PyCodeObject* code = PyFrame_GetCode(frame);
     append(key, code);
     Py_DECREF(code);
-#if PY_VERSION_HEX >= 0x030B0000
-    append(key, PyFrame_GetLasti(frame));
-#else
-    append(key, frame->f_lasti);
-#endif
+    append(key, instruction_of(frame));
     PyFrameObject* back = PyFrame_GetBack(frame);
     Py_DECREF(frame);
     frame = back;

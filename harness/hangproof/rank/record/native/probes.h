@@ -46,11 +46,7 @@ bool write_further_pass(const Ref& paths, const Ref& recorder, PyObject* probe) 
          write_again(paths[PathRecorder::_file], recorder[Recorder::writer][Writer::_written].number());
 }
 
-bool is_a_handler(PyObject* probe) {
-  return PyUnicode_CompareWithASCIIString(Ref::to(probe)[Probe::way][Way::kind], "handler") == 0;
-}
-
-// False if the turn is left to Python, as is the one that a review follows.
+// False if the turn is left to Python, as is the one that a review follows, and one that may start an `except`.
 bool take_turn(PyObject* probe, Py_ssize_t turns_between_reviews) {
   const Ref state = Ref::to(process_state);
   const Ref paths = state[ProcessState::paths], recorder = state[ProcessState::recorder];
@@ -58,7 +54,7 @@ bool take_turn(PyObject* probe, Py_ssize_t turns_between_reviews) {
   const Ref recent = paths[PathRecorder::_recent];
   if (PyList_GET_SIZE(recent.get()) + 1 >= turns_between_reviews) return false;
   const bool is_main = PyLong_AsUnsignedLong(paths[PathRecorder::_thread]) == PyThread_get_thread_ident();
-  if (is_main ? !write_further_pass(paths, recorder, probe) : is_a_handler(probe)) return false;
+  if (is_main ? !write_further_pass(paths, recorder, probe) : is_handling_an_exception()) return false;
   if (PyList_Append(recent, probe)) throw Failed{};
   return true;
 }

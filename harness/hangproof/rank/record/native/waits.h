@@ -27,11 +27,11 @@ bool write_waiting(const Ledger& ledger, const Ref& thread, const Ref& pending, 
 }
 
 // The next three are `at_end_of_backward` in waits.py.
-template <void (*action)(const Ledger&, const Ref&)>
+template <void (*action)(Ledger&, const Ref&)>
 void at_end_of_backward(const Ref& pending) {
   static PyMethodDef callback{"callback", [](PyObject* pending, PyObject*) -> PyObject* {
     try {
-      if (const Ledger* ledger = active()) action(*ledger, Ref::to(pending));
+      if (Ledger* ledger = active()) action(*ledger, Ref::to(pending));
     } catch (const Failed&) {
       return nullptr;
     }
@@ -40,12 +40,12 @@ void at_end_of_backward(const Ref& pending) {
   Ref(PyObject_CallOneArg(queue_callback, Ref(PyCFunction_New(&callback, pending))));
 }
 
-void after_ddps_wait(const Ledger& ledger, const Ref& pending) {
-  ledger.note(RETURNED, ledger.local[PerThread::state], number_of(pending));
+void after_ddps_wait(Ledger& ledger, const Ref& pending) {
+  ledger.note(RETURNED, ledger.thread_state(), number_of(pending));
 }
 
-void before_ddps_wait(const Ledger& ledger, const Ref& pending) {
-  if (!write_waiting(ledger, ledger.local[PerThread::state], pending, 0))
+void before_ddps_wait(Ledger& ledger, const Ref& pending) {
+  if (!write_waiting(ledger, ledger.thread_state(), pending, 0))
     Ref(PyObject_CallOneArg(ledger.recorder[Recorder::waiting], pending));
   at_end_of_backward<after_ddps_wait>(pending);
 }
@@ -79,7 +79,7 @@ PyObject* start(PyObject* parts, PyObject* const* args, Py_ssize_t size, PyObjec
   const auto original = [&] { return PyObject_Vectorcall(method.original, args, size, keywords); };
   Ledger* ledger = active();
   if (!ledger || !size) return original();
-  const Ref thread = ledger->local[PerThread::state];
+  const Ref thread = ledger->thread_state();
   thread.set(ThreadState::last, Py_None);
   thread.set(ThreadState::options, args[size - 1]);
   const auto forget_options = [&] { thread.set(ThreadState::options, Py_None); };
@@ -112,22 +112,6 @@ void note_stream_wait(const Ledger& ledger, const Ref& thread, const Ref& queued
     ledger.note(HELD, thread, PyLong_AsLongLong(PyTuple_GET_ITEM(batch.get(), i)));
 }
 
-// 0 if it is not known yet. The next wait on this line will find it.
-uint32_t site_of_wait(Ledger& ledger, PyFrameObject* frame) {
-  Key key = empty_key();
-  append_stack(key, frame);
-  if (const auto found = ledger.wait_sites.find(key); found != ledger.wait_sites.end()) return found->second;
-  PyObject* site = PyObject_CallMethodOneArg(ledger.recorder[Recorder::sites], Sites::at.name, (PyObject*)frame);
-  if (!site) {
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw Failed{};
-    PyErr_Clear();  // the Python wrapper will meet it again, and give up recording
-    return 0;
-  }
-  if (ledger.wait_sites.size() >= MAX_CACHED) ledger.wait_sites.clear();
-  ledger.wait_sites[key] = Ref(site).number();
-  return 0;
-}
-
 // As `wait` in waits.py, for a wait without a timeout.
 PyObject* wait_for(PyObject* parts, PyObject* const* args, Py_ssize_t size, PyObject* keywords) try {
   const Method method(parts);
@@ -141,7 +125,7 @@ PyObject* wait_for(PyObject* parts, PyObject* const* args, Py_ssize_t size, PyOb
   if (!entry) return in_python();
   const Ref pending = Ref::to(PyTuple_GET_ITEM(entry, 1)), weak = Ref::to(PyTuple_GET_ITEM(entry, 0));
   if (referent(weak).get() != work) return in_python();
-  const Ref thread = ledger->local[PerThread::state];
+  const Ref thread = ledger->thread_state();
   const auto forget_work = [&] {
     if (PyDict_DelItem(started, id)) PyErr_Clear();
   };
@@ -155,7 +139,7 @@ PyObject* wait_for(PyObject* parts, PyObject* const* args, Py_ssize_t size, PyOb
 
   // torch's synchronous functions wait where they called, so the stack is already known.
   const bool is_torch = PyEval_GetGlobals() == c10d_globals;
-  const uint32_t site = is_torch ? 0 : site_of_wait(*ledger, frame);
+  const uint32_t site = is_torch ? 0 : ledger->site_at(frame);
   if (!is_torch && !site) return in_python();
   if (!write_waiting(*ledger, thread, pending, site)) return in_python();
   const Ref result = checked(PyObject_CallOneArg(method.original, work), [&] {
