@@ -14,7 +14,7 @@ import psutil
 from hangproof.attaching import ranks, sleeps
 from hangproof.attaching.candidates import GLOO_LOOP, GLOO_WORKER, Candidate, thread_names
 from hangproof.attaching.reader import StackReader
-from hangproof.importers.py_spy import Thread
+from hangproof.importers.py_spy import Thread, Variable
 from hangproof.launch import processes
 from hangproof.launch.processes import Usage
 from hangproof.model.attached import Local, RankSample, ThreadSample, Value
@@ -128,9 +128,7 @@ def _rank_sample(
 def _thread_sample(pid: int, kind: str, seen: Sequence[Thread], used: Usage, seconds: float) -> ThreadSample:
     last = seen[-1]
     # Another thread may change a value that this one shares.
-    has_new_values = bool(used.wakeups or used.cpu) and any(
-        _values_of(each) != _values_of(last) for each in seen if any(each.variables) and any(last.variables)
-    )
+    has_new_values = bool(used.wakeups or used.cpu) and any(_has_changed_values(each, last) for each in seen)
     return ThreadSample(
         without_own_frames(list(last.stack)),
         kind,
@@ -149,7 +147,13 @@ def _lines_of(thread: Thread) -> list[object]:
     return [frame for frame in thread.stack if frame.library not in ("python", "hangproof")]
 
 
-def _values_of(thread: Thread) -> list[object]:
+def _has_changed_values(earlier: Thread, later: Thread) -> bool:
+    """A variable's first value is no change. A wait that is tried again sets some, as a DataLoader's does after 5 s."""
+    frames = zip(_values_of(earlier), _values_of(later), strict=False)
+    return any(old[name] != new[name] for old, new in frames for name in old.keys() & new.keys())
+
+
+def _values_of(thread: Thread) -> list[Mapping[str, Variable]]:
     frames = zip(thread.stack, thread.variables, strict=False)
     return [own for frame, own in frames if frame.library not in ("python", "hangproof")]
 
