@@ -18,6 +18,7 @@ from benchmarks.turns import COMPARING, NO_COMPILER, Figures, Job
 
 LONG_CALLS = 2_000_000
 _STAND_IN = Path(sys.prefix, "stand-in")
+_TURNS = {1: 100, 2: 12}  # in a launch, by its ranks. With two, a turn takes most of a second
 _STEP_MS, _SOME_ROWS = 50, 400
 _STEP_LAUNCHES, _STUDENTS_T = 10, 2.26  # for a 95% interval from that many
 
@@ -27,7 +28,7 @@ def recording_cost(scratch: Path) -> None:
     turns.compile_recorder(scratch)
     for nproc in (1, 2):
         ways = ("torchrun", "an empty kernel", "DETAIL", NO_COMPILER, "hangproof")
-        figures = turns.measure(scratch, Job("collectives.py", nproc), ways)
+        figures = turns.measure(scratch, Job("collectives.py", nproc), ways, turns=_TURNS[nproc])
         _compare_calls(f"CPU per collective, {nproc} rank(s)", figures)
 
 
@@ -39,7 +40,7 @@ def backward_cost(scratch: Path) -> None:
     for python in pythons:
         turns.compile_recorder(scratch, python)
         ways = ("torchrun", "DETAIL", NO_COMPILER, "hangproof")
-        figures = turns.measure(scratch, Job("backward.py", 1, python=python), ways)
+        figures = turns.measure(scratch, Job("backward.py", 1, python=python), ways, turns=_TURNS[1])
         _compare_calls(
             f"CPU per collective in a backward pass, on the stand-in {Path(python).parts[-3]}", figures
         )
