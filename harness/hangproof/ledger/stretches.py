@@ -13,8 +13,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress, pairwise
+from operator import itemgetter
 from struct import Struct, calcsize
-from typing import Any
+from typing import Any, NamedTuple
 
 from hangproof.ledger import ring
 from hangproof.ledger.records import (
@@ -74,6 +75,7 @@ class Outline:
     # The places of the records that the reader has to see: those that are about a call before the stretch, and
     # those about the last calls to be waited for, which say what wait is open at its end.
     left_over: list[int] = field(default_factory=list)
+    last_pattern: _Pattern | None = None  # that of the latest stretch with this outline
 
     @property
     def events(self) -> int:
@@ -184,40 +186,58 @@ def pack(
     sites, operations = defined
     first, kinds = ring.first_number(data), ring.kinds(data)
     outline = _outline_from(first, kinds, ring.column(data, _INDEX_AT, "q").tobytes())
-    if outline is None:
+    if outline is None or len(outline.places) < 2:  # an `itemgetter` of one gives no tuple
         return None
     if not sites.keys() >= set(_picked(data, outline.waits, _SITE_AT, "I")) - {0}:
         return None
 
     called = b"".join(_picked(data, outline.places, 0, f"{_SIZE}s"))
     operation_ids = ring.column(called, _DETAIL_AT, "I")
-    counts, site_ids = ring.column(called, _COUNT_AT, "q"), ring.column(called, _SITE_AT, "I")
-    keys = zip(operation_ids, counts, site_ids, outline.forwards, strict=False)
-    known = _Specimens(lambda op, count, site, n: history.specimen(operations[op], count, sites[site], n))
+    counts, site_ids = ring.column(called, _COUNT_AT, "q"), _picked(data, outline.places, _SITE_AT, "I")
+    pattern = _pattern_of(outline, operation_ids, counts, site_ids)
     try:
-        specimens = list(map(known.__getitem__, keys))
+        used = {operation_ids[at]: operations[operation_ids[at]] for at in pattern.firsts}
+        distinct = {
+            at: history.specimen(
+                used[operation_ids[at]], counts[at], sites[site_ids[at]], outline.forwards[at]
+            )
+            for at in pattern.firsts
+        }
     except KeyError:
         return None
+    specimens = list(pattern.pick_firsts(distinct))
 
-    used = {key: operations[key] for key, *_ in known}
     shares = _by_group(used, operation_ids.tobytes(), ring.column(called, _INDEX_AT, "q").tobytes())
     if shares is None:
         return None
     steps = [step, *_picked(data, outline.steps, _COUNT_AT, "q")]
     epochs = [epoch, *_picked(data, outline.epochs, _COUNT_AT, "q")]
     packed = Packed(rank, first, outline, called, steps, epochs, specimens)
-    return packed, Stretch(specimens, list(dict.fromkeys(known.values())), shares, packed.unpack)
+    return packed, Stretch(specimens, list(dict.fromkeys(distinct.values())), shares, packed.unpack)
 
 
-class _Specimens(dict[tuple[int, int, int, int], Call]):
-    """By a ledger's own ids, which differ from rank to rank."""
+class _Pattern(NamedTuple):
+    """Which calls of a stretch have the same specimen."""
 
-    def __init__(self, make: Callable[[int, int, int, int], Call]) -> None:
-        self._make = make
+    operation_ids: array[int]
+    counts: array[int]
+    firsts: list[int]  # the index of the first call with each specimen
+    pick_firsts: Callable[[Any], tuple[Any, ...]]  # for each call, the item at the index of its first
 
-    def __missing__(self, key: tuple[int, int, int, int]) -> Call:
-        self[key] = specimen = self._make(*key)
-        return specimen
+
+def _pattern_of(
+    outline: Outline, operation_ids: array[int], counts: array[int], site_ids: tuple[int, ...]
+) -> _Pattern:
+    """Most ranks have that of the rank before. They number their sites differently, so it is checked, not looked up."""
+    last = outline.last_pattern
+    is_alike = last and (last.operation_ids, last.counts) == (operation_ids, counts)
+    if last and is_alike and last.pick_firsts(site_ids) == site_ids:
+        return last
+    keys = zip(operation_ids, counts, site_ids, outline.forwards, strict=False)
+    firsts: dict[tuple[int, int, int, int], int] = {}
+    pick_firsts = itemgetter(*[firsts.setdefault(key, index) for index, key in enumerate(keys)])
+    outline.last_pattern = _Pattern(operation_ids, counts, list(firsts.values()), pick_firsts)
+    return outline.last_pattern
 
 
 def _by_group(used: Mapping[int, Operation], ids: bytes, numbers: bytes) -> dict[Group, Share] | None:

@@ -44,6 +44,7 @@ def _stuck_calls(history: History) -> dict[int, Call]:
     queues = {rank: queue for rank, log in history.ranks.items() if (queue := _queue_of(log, calls[rank]))}
     # Of each collective that every member has made, the calls that were not reached when it was last looked at.
     unreached: dict[Position, list[Call]] = {}
+    incomplete: set[Position] = set()  # the collectives that some member has not made
 
     def is_reached(call: Call | None) -> bool:
         queue = queues.get(call.rank) if call else None
@@ -56,10 +57,12 @@ def _stuck_calls(history: History) -> dict[int, Call]:
             )
             return is_answered and is_reached(call.partner)
         if (others := unreached.get(position := Position(call.group, call.seq))) is None:
-            if wait_graph.missing_ranks(history, call):
+            has_aborted = history.ranks[call.rank].has_aborted(call.group)  # then it alone misses nobody
+            if not has_aborted and (position in incomplete or history.yet_to_call(call)):
+                incomplete.add(position)
                 return False
             others = list(history.calls_at(*position).values())
-            if not history.ranks[call.rank].has_aborted(call.group):  # or else it only misses nobody itself
+            if not has_aborted:
                 unreached[position] = others
         while others and is_reached(others[-1]):
             others.pop()
