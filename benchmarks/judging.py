@@ -40,7 +40,7 @@ def many_ranks(scratch: Path) -> None:
     for name, kind in kinds.items():
         run = _generate(scratch, *kind)
         try:
-            measured[name] = [_explain(run) for _ in range(3)]
+            measured[name] = [_explain(run) for _ in range(9)]
         finally:
             shutil.rmtree(run)  # the largest takes 2 GB
     compare("judging", {k: [s for s, _ in v] for k, v in measured.items()}, "s")
