@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from hangproof.attaching import watching
 from hangproof.attaching.reader import StackReader
+from hangproof.launch import processes
 from live_jobs import needs_ptrace
 from support import wait_until
 
@@ -38,7 +39,7 @@ class WakingReader(StackReader):
             self.job.stdin.write(b".")
         if pids and self.reads <= 2:
             self.job.stdout.read(1)
-            wait_until(lambda: Path(f"/proc/{self.job.pid}/stat").read_text().split()[2] == "S")
+            wait_until(lambda: processes.state_of(self.job.pid) == psutil.STATUS_SLEEPING)
         return super().read(pids)
 
 

@@ -58,7 +58,7 @@ def _stuck_calls(history: History) -> dict[int, Call]:
             return is_answered and is_reached(call.partner)
         if (others := unreached.get(position := Position(call.group, call.seq))) is None:
             has_aborted = history.ranks[call.rank].has_aborted(call.group)  # then it alone misses nobody
-            if not has_aborted and (position in incomplete or history.yet_to_call(call)):
+            if (position in incomplete and not has_aborted) or wait_graph.missing_ranks(history, call):
                 incomplete.add(position)
                 return False
             others = list(history.calls_at(*position).values())
